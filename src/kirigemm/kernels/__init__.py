@@ -1,0 +1,1 @@
+"""Kernel families: one folder each, with its menu, derived facts and work counts beside its device code."""

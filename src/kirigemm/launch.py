@@ -1,0 +1,60 @@
+"""What a kernel family hands to the compiler and the runtime: plain data, made with no GPU and no operands."""
+
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+_KERNELS = Path(__file__).parent / "kernels"
+
+
+@dataclass(frozen=True)
+class Source:
+    """One self-contained CUDA translation unit with one `extern "C"` kernel."""
+
+    entry: str
+    text: str
+    arch: str | None = None  # such as "sm_90a"; None for code that suits whichever card runs it
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A kernel parameter that takes an operand's address when the kernel is launched."""
+
+    operand: int
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A kernel parameter that takes a tiled TMA descriptor of an operand. Dimensions run innermost first.
+
+    Elements move as unsigned integers, and those out of bounds read as zero.
+    """
+
+    operand: int
+    element_bytes: int
+    sizes: tuple[int, ...]
+    strides_bytes: tuple[int, ...]  # of every dimension but the innermost
+    box: tuple[int, ...]
+    swizzle_bytes: int = 0  # 0, 32, 64 or 128
+    l2_promotion_bytes: int = 0  # 0, 64, 128 or 256
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel launch, complete but for the operands' addresses and the stream."""
+
+    source: Source
+    grid: tuple[int, int, int]
+    threads: int
+    parameters: tuple[Pointer | TensorMap | bytes, ...]  # bytes are passed as they are
+    smem_bytes: int = 0
+    cluster: int = 1  # CTAs per cluster, along x; up to 16
+    dependent: bool = False  # the kernel may start early, and itself waits for the work ahead of it in the stream
+
+
+@functools.cache
+def device_code(path: str) -> str:
+    """The text of a file under `kernels/`, with each `#include "path"` (also under `kernels/`) put in its place."""
+    text = (_KERNELS / path).read_text(encoding="utf-8")
+    return re.sub(r'^#include "(.+)"$', lambda include: device_code(include[1]), text, flags=re.MULTILINE)
