@@ -1,0 +1,1 @@
+"""Timing on a real card: against other libraries, over every config, and the fit of the model."""
