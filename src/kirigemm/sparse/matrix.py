@@ -1,0 +1,72 @@
+"""A compressed 2:4 matrix."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kirigemm.dtypes import as_dtype
+from kirigemm.errors import InputError
+from kirigemm.kernels.sparsify.layout import compressed_shape
+from kirigemm.sparse import _libraries
+from kirigemm.sparse._backend import backend_for
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SparseMatrix:
+    """A 2:4 matrix in the form that the multiply reads. Get one from `compress` or `load`.
+
+    It is stored as [n, k], sparse along k. Its transpose shares `data`, and has `shape` (k, n) and `transposed` set.
+    """
+
+    data: Any  # contiguous uint8 in the layout of kernels/sparsify/layout.py, held by NumPy, torch or CuPy
+    shape: tuple[int, int]
+    dtype: str  # "bf16" or "fp16"
+    transposed: bool = False
+
+    def __post_init__(self) -> None:
+        # Kernels find their way through `data` by the shape alone.
+        library = _libraries.library_of(self.data, "data")
+        expected = compressed_shape(*self._stored_shape)
+        contiguous = self.data.is_contiguous() if library == "torch" else self.data.flags.c_contiguous
+        fits = min(self.shape) >= 0 and tuple(self.data.shape) == expected
+        if not (fits and contiguous and _libraries.type_name(self.data) == "uint8"):
+            raise InputError(f"The data of a sparse matrix of shape {self.shape} is contiguous uint8{list(expected)}.")
+        object.__setattr__(self, "dtype", as_dtype(self.dtype).name)
+
+    @property
+    def _stored_shape(self) -> tuple[int, int]:
+        rows, columns = self.shape
+        return (columns, rows) if self.transposed else (rows, columns)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.data.shape)
+
+    @property
+    def device(self) -> str:
+        """Where the matrix lives, such as "cpu" or "cuda:0"."""
+        return _libraries.device_of(self.data)
+
+    @property
+    def T(self) -> "SparseMatrix":
+        return replace(self, shape=(self.shape[1], self.shape[0]), transposed=not self.transposed)
+
+    def to_dense(self) -> Any:
+        """The matrix with its zeros, in the library and on the device that hold `data`."""
+        backend = backend_for(self.data)
+        dense = _libraries.empty(self._stored_shape, as_dtype(self.dtype).array_name, like=self.data)
+        if 0 not in self.shape:
+            backend.expand(self.data, dense)
+        return dense.T if self.transposed else dense
+
+    def to(self, device: object, *, library: str | None = None) -> "SparseMatrix":
+        """The matrix on "cpu", "cuda" or "cuda:N", held by "numpy", "torch" or "cupy".
+
+        By default the library stays if it can. NumPy data goes to a GPU through torch, or CuPy if there is no torch.
+        """
+        data = _libraries.moved(self.data, device, library)
+        return self if data is self.data else replace(self, data=data)
+
+    def __repr__(self) -> str:
+        transposed = ", transposed=True" if self.transposed else ""
+        return f"SparseMatrix(shape={self.shape}, dtype={self.dtype!r}, device={self.device!r}{transposed})"
