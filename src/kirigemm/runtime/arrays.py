@@ -1,0 +1,299 @@
+"""One description for the arrays of NumPy, torch, CuPy and any library that speaks DLPack.
+
+Neither torch nor CuPy is imported here: whoever hands in one of their arrays has imported it already.
+"""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kirigemm.errors import InputError, InputTypeError, UnsupportedError
+
+_OVERLAP_WORK = 100_000  # candidates that NumPy's exact overlap solver may try: about a millisecond
+_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED, _DLPACK_MANAGED = 1, 2, 3, 13
+_DLPACK_LEGACY_STREAM = 1
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Array:
+    """Where an array's elements lie. The methods that differ among libraries are NumPy's here."""
+
+    owner: Any  # the caller's own object
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    dtype: str  # as NumPy spells it: "bfloat16", "float16", "uint8"
+    element_bytes: int
+    device: int | None  # a CUDA ordinal, or None for host memory
+    writable: bool = True
+
+    @property
+    def place(self) -> str:
+        return "cpu" if self.device is None else f"cuda:{self.device}"
+
+    def stream(self) -> int:
+        """The handle of the library's current stream on the array's device."""
+        return 0
+
+    def empty(self, shape: Sequence[int], dtype: str | None = None) -> "Array":
+        """A new contiguous array from the same library's allocator, on the same device."""
+        return describe(np.empty(shape, numpy_dtype(dtype or self.dtype)))
+
+    def numpy(self) -> NDArray[Any]:
+        """A view of a host array. Of a device array, a copy, made once the current stream has written it."""
+        return np.asarray(self.owner)
+
+    def from_numpy(self, values: NDArray[Any]) -> Any:
+        """`values` as an array of the same library, on the same device. On the host it may share their memory."""
+        return values
+
+    def tracks_grad(self) -> bool:
+        """Whether autograd expects to follow this array into a result."""
+        return False
+
+    def mark_written(self) -> None:
+        """Tells the library that the elements were changed in place."""
+
+    def hand_back(self) -> None:
+        """Called after the last launch that uses the array, so that its library sees that work in order."""
+
+    def overlaps(self, other: "Array") -> bool:
+        """Whether the two share an element. Layouts too tangled to decide count as overlapping."""
+        if self.device != other.device or 0 in self.shape or 0 in other.shape:
+            return False
+        try:
+            return bool(np.shares_memory(self._bits(), other._bits(), max_work=_OVERLAP_WORK))  # type: ignore[arg-type]
+        except (np.exceptions.TooHardError, OverflowError):
+            return True
+
+    def overlaps_itself(self) -> bool:
+        """False if each dimension steps over all the finer ones, as in any slice or permutation of a dense array."""
+        reach = 0
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return 0 not in self.shape
+            reach += stride * (size - 1)
+        return False
+
+    def _bits(self) -> NDArray[Any]:
+        """The memory as unsigned integers. Over a device's memory only its addresses may be used."""
+        interface = {
+            "version": 3,
+            "data": (self.address, not self.writable),
+            "typestr": f"u{self.element_bytes}",
+            "shape": self.shape,
+            "strides": tuple(stride * self.element_bytes for stride in self.strides),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, keeps_alive=self))
+
+
+class TorchArray(Array):
+    __slots__ = ()
+
+    def stream(self) -> int:
+        return 0 if self.device is None else int(sys.modules["torch"].cuda.current_stream(self.device).cuda_stream)
+
+    def empty(self, shape: Sequence[int], dtype: str | None = None) -> Array:
+        return describe(self.owner.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype or self.dtype)))
+
+    def numpy(self) -> NDArray[Any]:
+        # torch hands NumPy no bfloat16, so the elements cross as integers.
+        integers = getattr(sys.modules["torch"], f"int{8 * self.element_bytes}")
+        values: NDArray[Any] = self.owner.detach().view(integers).cpu().numpy()
+        return values.view(numpy_dtype(self.dtype))
+
+    def from_numpy(self, values: NDArray[Any]) -> Any:
+        torch = sys.modules["torch"]
+        if not values.flags.writeable or min(values.strides, default=0) < 0:
+            values = values.copy()  # torch has neither read-only tensors nor negative strides
+        integers = torch.from_numpy(values.view(f"i{values.itemsize}"))
+        return integers.view(getattr(torch, values.dtype.name)).to(self.owner.device)
+
+    def tracks_grad(self) -> bool:
+        torch = sys.modules["torch"]
+        if self.owner.requires_grad and torch.is_grad_enabled():
+            return True
+        return torch.autograd.forward_ad.unpack_dual(self.owner).tangent is not None
+
+    def mark_written(self) -> None:
+        bump_version(self.owner)
+
+
+class CupyArray(Array):
+    __slots__ = ()
+
+    def stream(self) -> int:
+        with self.owner.device:
+            return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+
+    def empty(self, shape: Sequence[int], dtype: str | None = None) -> Array:
+        with self.owner.device:
+            return describe(sys.modules["cupy"].empty(shape, numpy_dtype(dtype or self.dtype)))
+
+    def numpy(self) -> NDArray[Any]:
+        with self.owner.device:
+            return np.asarray(self.owner.get())
+
+    def from_numpy(self, values: NDArray[Any]) -> Any:
+        with self.owner.device:
+            return sys.modules["cupy"].asarray(values)
+
+
+class DlpackArray(Array):
+    """An array of a library whose streams are unknown. Work on it runs on the default stream, and is waited for."""
+
+    __slots__ = ("capsule",)  # the export, which holds the memory until it is dropped
+    capsule: object
+
+    def empty(self, shape: Sequence[int], dtype: str | None = None) -> Array:
+        namespace = self._namespace()
+        like = self.owner.dtype if dtype in (None, self.dtype) else getattr(namespace, str(dtype))
+        return describe(namespace.empty(tuple(shape), dtype=like, device=self.owner.device))
+
+    def numpy(self) -> NDArray[Any]:
+        if self.device is not None:
+            return np.from_dlpack(self.owner, device="cpu")
+        if 0 in self.shape:
+            return np.empty(self.shape, numpy_dtype(self.dtype))
+        return self._bits().view(numpy_dtype(self.dtype))
+
+    def from_numpy(self, values: NDArray[Any]) -> Any:
+        return self._namespace().asarray(values, device=self.owner.device)
+
+    def hand_back(self) -> None:
+        if self.device is not None:
+            from kirigemm import _native
+
+            _native.finish_default_stream(self.device)
+
+    def _namespace(self) -> Any:
+        if not hasattr(self.owner, "__array_namespace__"):
+            raise UnsupportedError(
+                f"This call needs new memory, but {_type_name(self.owner)} has no __array_namespace__ to allocate "
+                "from. Pass out=, and operands with contiguous rows that start on multiples of 16 bytes."
+            )
+        return self.owner.__array_namespace__()
+
+
+def describe(array: object, name: str = "The array") -> Array:
+    """Describes an array of any element type. `name` is what error messages call it."""
+    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+        return _describe_torch(torch, array, name)
+    if isinstance(array, np.ndarray):
+        return _describe_numpy(array, name)
+    if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
+        return _describe_cupy(array, name)
+    if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
+        return _describe_dlpack(array, name)
+    raise InputTypeError(f"{name} must be a torch, CuPy, NumPy or DLPack array, not {_type_name(array)}.")
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+
+    return np.dtype(name)
+
+
+def bump_version(tensor: Any) -> None:
+    """Lets autograd notice that a torch tensor it has saved was overwritten."""
+    if not tensor.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
+def _describe_torch(torch: Any, tensor: Any, name: str) -> Array:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise UnsupportedError(
+            f"{name} is a {_type_name(tensor)}, a subclass of torch.Tensor whose memory may not hold its values. "
+            "Pass a plain Tensor or Parameter; if it does hold them, `.as_subclass(torch.Tensor)` is one."
+        )
+    if not (tensor.is_cuda or tensor.is_cpu) or (tensor.is_cuda and torch.version.hip):
+        place = f"{tensor.device}{' (ROCm)' if tensor.is_cuda else ''}"
+        raise UnsupportedError(f"{name} is on the device {place}; only CUDA and CPU tensors are supported.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise UnsupportedError(f"{name} is a {kind} tensor; only strided ones are supported.")
+    if tensor.is_neg() or tensor.is_conj():
+        kind, cure = ("negated", "resolve_neg") if tensor.is_neg() else ("conjugated", "resolve_conj")
+        raise UnsupportedError(f"{name} is a lazily {kind} view, whose memory holds other values. Call `.{cure}()`.")
+    if torch.jit.is_tracing():
+        raise UnsupportedError("torch.jit.trace cannot record this call, and would replay it as a constant.")
+    shape, strides, element_bytes = tuple(tensor.shape), tensor.stride(), tensor.element_size()
+    try:
+        address, storage_bytes = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+    except RuntimeError:
+        address = storage_bytes = 0
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if 0 not in shape and (not address or (last + 1) * element_bytes > storage_bytes):
+        raise UnsupportedError(
+            f"{name} has no memory behind it: its storage was freed, or a transform such as torch.vmap wraps it."
+        )
+    dtype, device = str(tensor.dtype).removeprefix("torch."), tensor.get_device() if tensor.is_cuda else None
+    return TorchArray(tensor, address, shape, strides, dtype, element_bytes, device)
+
+
+def _describe_numpy(array: NDArray[Any], name: str) -> Array:
+    if hasattr(array, "mask"):
+        raise UnsupportedError(f"{name} is a masked array, whose mask would be ignored. Call `.filled(0)`.")
+    if not array.dtype.isnative:
+        raise UnsupportedError(f"{name} is byte-swapped ({array.dtype.str}). Convert it to this machine's byte order.")
+    address, strides = array.ctypes.data, _element_strides(array, name)
+    return Array(array, address, array.shape, strides, array.dtype.name, array.itemsize, None, array.flags.writeable)
+
+
+def _describe_cupy(array: Any, name: str) -> Array:
+    address, strides = array.data.ptr, _element_strides(array, name)
+    _require_aligned(address, array.itemsize, name)
+    return CupyArray(array, address, array.shape, strides, array.dtype.name, array.itemsize, array.device.id)
+
+
+def _describe_dlpack(array: Any, name: str) -> Array:
+    from kirigemm import _native
+
+    device_type, ordinal = array.__dlpack_device__()
+    on_host = device_type in (_DLPACK_CPU, _DLPACK_PINNED)
+    if not on_host and device_type not in (_DLPACK_CUDA, _DLPACK_MANAGED):
+        raise UnsupportedError(f"{name} is on DLPack device type {int(device_type)}; only CUDA and CPU are supported.")
+    stream = None if on_host else _DLPACK_LEGACY_STREAM  # the producer orders its work ahead of this stream
+    try:
+        try:
+            capsule = array.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
+        except TypeError:  # a producer from before DLPack 1.0
+            capsule = array.__dlpack__(stream=stream)
+    except BufferError as error:
+        raise InputError(f"{name} cannot be shared through DLPack: {error}") from error
+    address, shape, strides, (code, bits, lanes), writable = _native.read_dlpack(capsule)
+    if code not in _DLPACK_KINDS or bits % 8 or not bits or lanes != 1:
+        raise UnsupportedError(f"{name} has an unsupported DLPack element type: code {code}, {lanes} x {bits} bits.")
+    dtype = "bool" if _DLPACK_KINDS[code] == "bool" else f"{_DLPACK_KINDS[code]}{bits}"
+    _require_aligned(address, bits // 8, name)
+    device = None if on_host else ordinal
+    strides = contiguous_strides(shape) if strides is None else strides
+    described = DlpackArray(array, address, shape, strides, dtype, bits // 8, device, writable)
+    described.capsule = capsule
+    return described
+
+
+def _element_strides(array: Any, name: str) -> tuple[int, ...]:
+    if not array.itemsize or any(stride % array.itemsize for stride in array.strides):
+        raise UnsupportedError(f"The strides of {name}, {array.strides} bytes, are not whole elements. Pass a copy.")
+    return tuple(stride // array.itemsize for stride in array.strides)
+
+
+def _require_aligned(address: int, element_bytes: int, name: str) -> None:
+    if address % element_bytes:
+        raise UnsupportedError(f"The address of {name} is not a multiple of its {element_bytes}-byte element.")
+
+
+def _type_name(value: object) -> str:
+    return type(value).__name__
