@@ -9,13 +9,13 @@ import ctypes
 import functools
 import os
 import re
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from kirigemm.errors import CompileError, InputError, UnavailableError
 from kirigemm.jit.fork import delays_fork
+from kirigemm.jit.libraries import open_first
 from kirigemm.launch import Source
 
 # Each major version's library, and where its wheel puts it.
@@ -100,15 +100,14 @@ def _reason(status: int) -> str:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    for name, mode in _candidates():
-        with contextlib.suppress(OSError):
-            library = ctypes.CDLL(name, mode)
-            _load_builtins(library)
-            return library
-    raise UnavailableError(
-        "NVRTC, the compiler of the GPU kernels, is not installed. "
-        "Run `pip install nvidia-cuda-nvrtc` (or nvidia-cuda-nvrtc-cu12, for a CUDA 12 driver)."
-    )
+    library = open_first(_WHEEL_FOLDERS)
+    if library is None:
+        raise UnavailableError(
+            "NVRTC, the compiler of the GPU kernels, is not installed. "
+            "Run `pip install nvidia-cuda-nvrtc` (or nvidia-cuda-nvrtc-cu12, for a CUDA 12 driver)."
+        )
+    _load_builtins(library)
+    return library
 
 
 def _load_builtins(library: ctypes.CDLL) -> None:
@@ -116,17 +115,5 @@ def _load_builtins(library: ctypes.CDLL) -> None:
     folder = ctypes.create_string_buffer(_PATH_MAX)
     ctypes.CDLL("libdl.so.2").dlinfo(ctypes.c_void_p(library._handle), _RTLD_DI_ORIGIN, folder)
     for path in Path(os.fsdecode(folder.value)).glob("libnvrtc-builtins.so.*"):
-        ctypes.CDLL(str(path))
-
-
-def _candidates() -> Iterator[tuple[str, int]]:
-    """What to hand to dlopen, best first: a copy already in the process, a wheel's, the system's."""
-    # A copy that torch or CuPy has loaded is of the CUDA version that works with this driver.
-    for name in _WHEEL_FOLDERS:
-        yield name, os.RTLD_NOLOAD
-    for root in sys.path:
-        for name, folder in _WHEEL_FOLDERS.items():
-            if (path := Path(root, folder, name)).is_file():
-                yield str(path.absolute()), os.RTLD_LOCAL
-    for name in _WHEEL_FOLDERS:
-        yield name, os.RTLD_LOCAL
+        with contextlib.suppress(OSError):  # a system's folder may hold broken copies of other versions
+            ctypes.CDLL(str(path))
