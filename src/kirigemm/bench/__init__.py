@@ -1,1 +1,1 @@
-"""Timing on a real card: against other libraries, over every config, and the fit of the model."""
+"""Timing on a real card: comparisons with other libraries, sweeps of the menu, and the model's fit. Needs torch."""
