@@ -1,2 +1,31 @@
 cmake_minimum_required(VERSION 3.20)
 project(kirigemm LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Threads REQUIRED)
+
+add_library(core STATIC
+  native/core/device.cpp
+  native/core/driver.cpp
+  native/core/function.cpp
+  native/core/image.cpp
+  native/core/module.cpp
+  native/core/tensor_map.cpp
+)
+target_include_directories(core PUBLIC native)
+target_compile_options(core PUBLIC -Wall -Wextra)
+target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/python/native.cpp
+  native/python/devices.cpp
+)
+target_link_libraries(_native PRIVATE core)
+install(TARGETS _native LIBRARY DESTINATION kirigemm)
