@@ -1,0 +1,76 @@
+"""The free choices of a Hopper launch."""
+
+from dataclasses import dataclass, fields
+
+from kirigemm.errors import InputError, InputTypeError, unknown_name
+from kirigemm.kernels.hopper.tile import SMEM_LIMIT_BYTES, Tile, menu
+
+MAX_SPLIT_K = 16  # the largest cluster
+MULTICASTS = ("none", "x", "w")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Config:
+    """How to run `x[m, k] @ w[n, k].T` on Hopper. Only the tile is compiled in; the rest are run-time arguments.
+
+    A config made for one shape runs any other: `split_k`, `grid` and `group` are cut down to the work there is.
+    """
+
+    tile_m: int  # rows of x in a tile
+    tile_n: int  # rows of w in a tile
+    swap: bool  # w is wgmma's A operand and x its B, as a sparse w must be
+    stages: int
+    split_k: int = 1  # CTAs, one cluster, that divide a tile's k
+    multicast: str = "none"  # the operand that a pair of CTAs loads once for both
+    grid: int = 132  # the most CTAs to share the tiles among; split-K launches a cluster for each tile instead
+    group: int = 1  # tile order: the width of a band, in clusters along wgmma's B operand
+
+    def __post_init__(self) -> None:
+        for name, kind in _FIELD_TYPES:
+            value = getattr(self, name)
+            if type(value) is not kind:
+                raise InputTypeError(f"The config's {name} must be of type {kind.__name__}, not {value!r}.")
+            if kind is int and value < 1:
+                raise InputError(f"The config's {name} must be at least 1, not {value}.")
+        if self.multicast not in MULTICASTS:
+            raise unknown_name("multicast", self.multicast, MULTICASTS)
+        if self.split_k > MAX_SPLIT_K:
+            raise InputError(f"split_k is {self.split_k}, but a cluster holds at most {MAX_SPLIT_K} CTAs.")
+        if self.split_k > 1 and self.multicast != "none":
+            raise InputError("A cluster serves split-K or multicast, not both.")
+
+    @property
+    def cluster(self) -> int:
+        """CTAs in a cluster."""
+        return self.split_k if self.multicast == "none" else 2
+
+    def __str__(self) -> str:
+        parts = [f"{self.tile_m}x{self.tile_n}{' swapped' if self.swap else ''}", f"{self.stages} stages"]
+        if self.multicast != "none":
+            parts.append(f"multicast {self.multicast}")
+        if self.split_k > 1:
+            parts.append(f"split-K {self.split_k}")
+        return ", ".join([*parts, f"grid {self.grid}", f"group {self.group}"])
+
+
+_FIELD_TYPES: list[tuple[str, type]] = [(f.name, f.type) for f in fields(Config) if isinstance(f.type, type)]
+
+
+def tile_of(config: Config, sparse: bool) -> Tile:
+    """The kernel that runs `config`, or an error that says why there is none."""
+    if sparse and not config.swap:
+        raise InputError("A sparse product needs a config with swap=True: only wgmma's A operand can be sparse.")
+    size = (config.tile_n, config.tile_m) if config.swap else (config.tile_m, config.tile_n)
+    tile = menu(sparse).get(size)
+    if tile is None:
+        known = ", ".join(f"{b}x{a}" if config.swap else f"{a}x{b}" for a, b in menu(sparse))
+        kind = "sparse" if sparse else "dense"
+        raise InputError(
+            f"The {kind} menu has no {config.tile_m}x{config.tile_n} tile with swap={config.swap}. It has {known}."
+        )
+    if not 2 <= config.stages <= tile.max_stages(1):
+        raise InputError(
+            f"A {config.tile_m}x{config.tile_n} tile takes 2 to {tile.max_stages(1)} stages, not {config.stages}: "
+            f"a CTA has {SMEM_LIMIT_BYTES[1] // 1024} KiB of shared memory."
+        )
+    return tile

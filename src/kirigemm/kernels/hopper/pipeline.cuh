@@ -1,0 +1,58 @@
+// The ring of stages, and the barrier protocol between the producer and the consumers.
+//
+// Each slot has two barriers. "Full" completes when the producer has announced a stage and all its bytes have landed.
+// "Empty" completes when every consumer warp has released it; in a pair, the warps of both CTAs, since either
+// producer writes to both.
+
+INLINE u32 full_barrier(u32 smem, u32 slot) { return smem + 16 * slot; }
+INLINE u32 empty_barrier(u32 smem, u32 slot) { return smem + 16 * slot + 8; }
+
+// One side's place in the ring.
+struct Ring {
+    u32 smem, stages, slot = 0, parity = 0;
+
+    __device__ Ring(u32 smem, u32 stages) : smem(smem), stages(stages) {}
+
+    // Called by one warp, a lane for each slot.
+    static __device__ void initialise(u32 smem, u32 stages, bool paired) {
+        if (threadIdx.x < stages) {
+            barrier_init(full_barrier(smem, threadIdx.x), 1);
+            barrier_init(empty_barrier(smem, threadIdx.x), CONSUMER_WARPS * (paired ? 2 : 1));
+        }
+        fence_barrier_init();
+        fence_async_proxy();
+    }
+
+    __device__ u32 stage() const { return smem + RING_OFFSET + slot * (BLOCKS * BLOCK_BYTES); }
+    __device__ u32 full() const { return full_barrier(smem, slot); }
+
+    // A fresh barrier counts as having completed the phase before its first, so the first lap does not wait.
+    __device__ void begin_filling() const {
+        barrier_wait(empty_barrier(smem, slot), parity ^ 1);
+        barrier_arrive_expecting(full(), BLOCKS * LOADED_BYTES);
+    }
+
+    __device__ void wait_until_full() const { barrier_wait(full(), parity); }
+
+    __device__ void wait_until_drained() {
+        for (u32 i = 0; i < stages; ++i, advance()) barrier_wait(empty_barrier(smem, slot), parity ^ 1);
+    }
+
+    __device__ void advance() {
+        if (++slot == stages) slot = 0, parity ^= 1;
+    }
+};
+
+// A consumer warp's way to hand a slot back. In a pair, lane r tells CTA r.
+struct Releaser {
+    u32 smem;
+    bool active;
+
+    __device__ Releaser(u32 own_smem, bool paired)
+        : smem(peer_address(own_smem, paired ? threadIdx.x % 2 : cluster_rank())),
+          active(threadIdx.x % 32 < (paired ? 2 : 1)) {}
+
+    __device__ void release(u32 slot, bool condition) const {
+        barrier_arrive_if(active && condition, empty_barrier(smem, slot));
+    }
+};

@@ -1,0 +1,35 @@
+// Which tiles, and which part of k, fall to this CTA.
+//
+// A unit is the work of one cluster: a tile, or the two neighbouring tiles of a pair that shares an operand. Clusters
+// take units in turn until none is left. With split-K, the CTAs of a cluster divide one tile's k between them.
+
+enum Share : u32 { SHARE_NONE, SHARE_A, SHARE_B };
+
+constexpr u32 CONSUMER_WARPS = 4 * WARPGROUPS;
+constexpr u32 CONSUMER_THREADS = 128 * WARPGROUPS;
+
+struct Corner {
+    u32 a, b;
+};
+
+struct Steps {
+    u32 begin, end;
+};
+
+// Units are numbered in bands of `group` along B, so that those running together share rows in L2. Every other band
+// runs backwards along A, and so starts on the rows that the last one left there.
+INLINE Corner corner_of(const Params& p, u32 unit) {
+    const u32 band = unit / (p.group * p.units_a), within = unit % (p.group * p.units_a);
+    const u32 width = min(p.group, p.units_b - band * p.group);
+    u32 a = within / width, b = band * p.group + within % width;
+    if (band % 2) a = p.units_a - 1 - a;
+    if (p.share == SHARE_B) a = 2 * a + cluster_rank();
+    if (p.share == SHARE_A) b = 2 * b + cluster_rank();
+    return {a * TILE_A, b * TILE_B};
+}
+
+// Never empty: the host keeps `split` at or below `steps`.
+INLINE Steps own_steps(const Params& p) {
+    if (p.split == 1) return {0, p.steps};
+    return {p.steps * cluster_rank() / p.split, p.steps * (cluster_rank() + 1) / p.split};
+}
