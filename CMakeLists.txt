@@ -26,6 +26,9 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/python/native.cpp
   native/python/devices.cpp
+  native/python/dlpack.cpp
+  native/python/launcher.cpp
+  native/python/warm.cpp
 )
 target_link_libraries(_native PRIVATE core)
 install(TARGETS _native LIBRARY DESTINATION kirigemm)

@@ -3,9 +3,10 @@
 Neither torch nor CuPy is imported here: whoever hands in one of their arrays has imported it already.
 """
 
+import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -125,6 +126,17 @@ class TorchArray(Array):
     def mark_written(self) -> None:
         bump_version(self.owner)
 
+    def allocator(self, shape: tuple[int, ...]) -> Callable[[], Any]:
+        """The quickest way to make many tensors as `empty` does. It holds no reference to this one."""
+        torch, dtype, strides = sys.modules["torch"], self.owner.dtype, contiguous_strides(shape)
+        # Inductor's own allocation skips argument parsing and the dispatcher, but knows only the current device.
+        direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None) if self.owner.is_cuda else None
+        if direct is None:
+            return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.owner.device)
+        if torch.cuda.device_count() == 1:
+            return functools.partial(direct, shape, strides, dtype)
+        return functools.partial(_empty_on, torch._C, direct, self.device, shape, strides, dtype)
+
 
 class CupyArray(Array):
     __slots__ = ()
@@ -209,6 +221,13 @@ def bump_version(tensor: Any) -> None:
     """Lets autograd notice that a torch tensor it has saved was overwritten."""
     if not tensor.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
+def _empty_on(torch_c: Any, direct: Callable[..., Any], device: int | None, *layout: Any) -> Any:
+    if torch_c._cuda_getDevice() == device:
+        return direct(*layout)
+    with sys.modules["torch"].cuda.device(device):
+        return direct(*layout)
 
 
 def _describe_torch(torch: Any, tensor: Any, name: str) -> Array:

@@ -1,0 +1,40 @@
+// A kernel launch that lacks only its stream and its operands' addresses.
+#pragma once
+
+#include <variant>
+
+#include "core/module.h"
+#include "core/tensor_map.h"
+
+namespace kirigemm::python {
+
+// It never changes once made, so any number of threads may launch it at once.
+class Launcher {
+ public:
+  static constexpr size_t max_operands = 16, max_parameters = 32, max_tensor_maps = 8;
+
+  struct PointerTo {
+    size_t operand;
+  };
+  struct TensorMapOf {
+    size_t operand;
+    std::shared_ptr<const TensorMapLayout> layout;  // out of line, since it is large and plans are many
+  };
+  using Parameter = std::variant<PointerTo, TensorMapOf, std::string>;  // a string's bytes are passed as they are
+
+  // Throws if the launch is past a limit of the device, the kernel or this class.
+  Launcher(Function& function, const LaunchShape& shape, std::vector<Parameter> parameters);
+
+  // How many addresses a launch reads.
+  size_t operands() const { return operands_; }
+  // Needs no GIL.
+  Status launch(void* stream, void* const* addresses) const;
+
+ private:
+  Function& function_;
+  LaunchShape shape_;
+  std::vector<Parameter> parameters_;
+  size_t operands_ = 0;
+};
+
+}  // namespace kirigemm::python
