@@ -18,6 +18,7 @@ INLINE u32 compressed_row(u32 a) { return a / SLAB_ROWS * (SLAB_BYTES / 512); }
 INLINE void prefetch_weights(const Params& p, const TensorMap& map_a, const TensorMap& map_b, Corner corner, Steps steps) {
     const u64 policy = cache_policy(p.stream_weights);
     const u32 end = min(steps.end * BLOCKS, steps.begin * BLOCKS + p.prefetch_blocks);
+#pragma unroll 1
     for (u32 block = steps.begin * BLOCKS; block < end; ++block) {
         if constexpr (SPARSE) tma_prefetch(map_a, 0, compressed_row(corner.a), block, policy);
         else if (p.weights_on_a) tma_prefetch(map_a, block * BLOCK_K, corner.a, policy);
@@ -39,6 +40,7 @@ INLINE void produce(const Params& p, const TensorMap& map_a, const TensorMap& ma
     wait_for_earlier_kernels();
     if (p.early) let_next_kernel_start();
     while (true) {
+#pragma unroll 1
         for (u32 step = steps.begin; step < steps.end; ++step, ++turn, ring.advance()) {
             ring.begin_filling();
 #pragma unroll
@@ -103,6 +105,7 @@ INLINE void multiply_tile(Accumulators& acc, Ring& ring, const Releaser& release
     // each group finish, and the other warpgroups keep the tensor cores busy meanwhile.
     static_assert(!(SPARSE && OVERLAP_STAGES));
     u32 step = steps.begin, previous = 0;
+#pragma unroll 1
     do {
         ring.wait_until_full();
         multiply_stage(acc, ring.stage(), warpgroup, step != steps.begin);

@@ -35,6 +35,7 @@ struct Ring {
     __device__ void wait_until_full() const { barrier_wait(full(), parity); }
 
     __device__ void wait_until_drained() {
+#pragma unroll 1
         for (u32 i = 0; i < stages; ++i, advance()) barrier_wait(empty_barrier(smem, slot), parity ^ 1);
     }
 

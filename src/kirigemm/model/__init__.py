@@ -1,0 +1,1 @@
+"""The latency model: a family's counts of work, priced at a GPU's rates."""
