@@ -100,7 +100,8 @@ Status choose(std::unique_ptr<Driver>& chosen) {
     if (status.ok()) return {};
     reasons += " " + status.message;
   }
-  if (reasons.empty()) return failure(Code::invalid_argument, "KIRIGEMM_BACKEND must be cuda or hip, not '", wanted, "'");
+  if (reasons.empty())
+    return failure(Code::invalid_argument, "KIRIGEMM_BACKEND must be cuda or hip, not '", wanted, "'");
   return failure(Code::unavailable, "No GPU is available.", reasons);
 }
 

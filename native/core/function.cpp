@@ -17,7 +17,8 @@ Status check_size(const char* what, const Dim3& size, const Dim3& limit) {
   for (int axis = 0; axis < 3; ++axis) {
     if (size[axis] < 1) return failure(Code::invalid_argument, "the ", what, " ", text(size), " has a size below 1");
     if (size[axis] > limit[axis])
-      return failure(Code::unsupported, "the ", what, " ", text(size), " is beyond the device's limit of ", text(limit));
+      return failure(Code::unsupported, "the ", what, " ", text(size), " is beyond the device's limit of ",
+                     text(limit));
   }
   return {};
 }

@@ -18,8 +18,10 @@ Status Module::load(Device& device, std::string_view image, std::shared_ptr<Modu
   const OutsideCapture outside(driver);
   char log[4096] = {};
   int options[] = {cuda::jit_error_log, cuda::jit_error_log_bytes, cuda::jit_optimization_level};
-  void* values[] = {log, reinterpret_cast<void*>(sizeof log - 1), reinterpret_cast<void*>(intptr_t{optimization_level})};
-  Status status = driver.module_load(&loaded->handle_, loaded->image_.c_str(), driver.is_cuda() ? 3u : 0u, options, values);
+  void* values[] = {log, reinterpret_cast<void*>(sizeof log - 1),
+                    reinterpret_cast<void*>(intptr_t{optimization_level})};
+  Status status =
+      driver.module_load(&loaded->handle_, loaded->image_.c_str(), driver.is_cuda() ? 3u : 0u, options, values);
   if (status.ok())
     module = std::move(loaded);
   else
@@ -35,7 +37,8 @@ Status Module::function(std::string_view name, Function*& function) {
     function = known->second.get();
     return {};
   }
-  if (name.find('\0') != std::string_view::npos) return failure(Code::invalid_argument, "the kernel's name holds a NUL");
+  if (name.find('\0') != std::string_view::npos)
+    return failure(Code::invalid_argument, "the kernel's name holds a NUL");
 
   Scope scope;
   KG_TRY(scope.enter(*device_));
