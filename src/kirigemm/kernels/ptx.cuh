@@ -113,8 +113,8 @@ INLINE void store_shared(u32 address, float first, float second) {
 }
 
 // Stores 8 x 8 matrices of 16-bit elements. Lane 8i + r gives the address of row r of matrix i.
-template <bool TRANSPOSE> INLINE void store_matrices(u32 address, const u32 (&words)[4]) {
-    if constexpr (TRANSPOSE)
+INLINE void store_matrices(u32 address, const u32 (&words)[4], bool transpose) {
+    if (transpose)
         asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                      : "memory");
@@ -124,8 +124,8 @@ template <bool TRANSPOSE> INLINE void store_matrices(u32 address, const u32 (&wo
                      : "memory");
 }
 
-template <bool TRANSPOSE> INLINE void store_matrices(u32 address, const u32 (&words)[2]) {
-    if constexpr (TRANSPOSE)
+INLINE void store_matrices(u32 address, const u32 (&words)[2], bool transpose) {
+    if (transpose)
         asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(words[0]),
                      "r"(words[1])
                      : "memory");
@@ -252,12 +252,12 @@ template <u32 ROW_BYTES> INLINE u64 matrix_descriptor(u32 address16) {
 
 INLINE u32 pack_bf16(float low, float high) {
     u32 pair;
-    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    asm volatile("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
     return pair;
 }
 
 INLINE u32 pack_f16(float low, float high) {
     u32 pair;
-    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    asm volatile("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
     return pair;
 }

@@ -136,12 +136,10 @@ INLINE void consume(const Params& p, const Output& out, u32 smem, u32 warpgroup)
         Accumulators acc;
         multiply_tile(acc, ring, releaser, steps, warpgroup);
         if (p.split > 1) {
-            if (p.a_is_inner) reduce_tile<true>(p, out, acc, corner, smem, warpgroup);
-            else reduce_tile<false>(p, out, acc, corner, smem, warpgroup);
+            reduce_tile(p, out, acc, corner, smem, warpgroup);
             return;  // the partial sums overwrite the ring, so such a cluster is given one tile
         }
-        if (p.a_is_inner) store_tile<true>(p, out, acc, corner, smem, warpgroup, buffer);
-        else store_tile<false>(p, out, acc, corner, smem, warpgroup, buffer);
+        store_tile(p, out, acc, corner, smem, warpgroup, buffer);
     }
     tma_wait_for_reads<0>();  // shared memory must outlive the stores that read it
 }
