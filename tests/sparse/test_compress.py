@@ -82,9 +82,9 @@ def test_torch_tensors_give_the_same_bytes(name):
     np.testing.assert_array_equal(ws.to("cpu", library="numpy").data, expected.data)
     assert torch.equal(expected.to(torch.device("cpu"), library="torch").data, ws.data)
     assert ws.to("cpu") is ws
-    with pytest.raises(UnsupportedError, match="'meta'"):
+    with pytest.raises(UnsupportedError, match="meta"):
         sparse.check(tensor.to("meta"))
-    with pytest.raises(InputTypeError, match="strided"):
+    with pytest.raises(UnsupportedError, match="strided"):
         sparse.check(tensor.to_sparse())
 
 

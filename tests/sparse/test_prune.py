@@ -66,7 +66,7 @@ ONES = np.ones((4, 8), FP16)
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"w": [[1.0] * 4]}, InputTypeError, "NumPy, torch or CuPy array, not list"),
+        ({"w": [[1.0] * 4]}, InputTypeError, "array, not list"),
         ({"w": ONES[0]}, InputError, "two dimensions"),
         ({"w": ONES.astype(np.float32)}, UnsupportedError, "float32"),
         ({"w": ONES.astype(">f2")}, UnsupportedError, ">f2"),

@@ -2,5 +2,6 @@
 
 from kirigemm.sparse.matrix import SparseMatrix
 from kirigemm.sparse.operations import check, compress, prune, to_dense
+from kirigemm.sparse.storage import load, save
 
-__all__ = ["SparseMatrix", "check", "compress", "prune", "to_dense"]
+__all__ = ["SparseMatrix", "check", "compress", "load", "prune", "save", "to_dense"]

@@ -1,30 +1,41 @@
-"""Chooses where the work runs. Both back ends have the same four functions, and give the same bytes."""
+"""Chooses where the work runs. The CPU and the GPU do the same four jobs, and give the same bytes."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
-from kirigemm.errors import UnsupportedError
-from kirigemm.sparse import _host
-from kirigemm.sparse._libraries import device_of
+from kirigemm.runtime.arrays import Array
+from kirigemm.sparse import _host_format, _host_prune
+from kirigemm.sparse._device import DeviceBackend
 
 
 class Backend(Protocol):
     """A place in a matrix is `row * k + column`. No matrix is empty, and every output is contiguous."""
 
-    def prune(self, weights: Any, scores: Any | None, method: str, out: Any) -> int | None:
+    def prune(self, weights: Array, scores: Array | None, method: str, out: Array) -> int | None:
         """Fills `out`, or returns the place of the first NaN."""
 
-    def first_crowded_group(self, weights: Any) -> int | None:
+    def first_crowded_group(self, weights: Array) -> int | None:
         """The place of the first group with more than two non-zeros."""
 
-    def compress(self, weights: Any, data: Any) -> int | None:
+    def compress(self, weights: Array, data: Array) -> int | None:
         """Fills `data`, or returns the place of the first group with more than two non-zeros."""
 
-    def expand(self, data: Any, out: Any) -> None:
+    def expand(self, data: Array, out: Array) -> None:
         """Fills `out` with the matrix that `data` holds."""
 
 
-def backend_for(array: Any) -> Backend:
-    device = device_of(array)
-    if device == "cpu":
-        return _host
-    raise UnsupportedError(f"The array is on {device!r}: kirigemm.sparse works on the CPU.")
+class HostBackend:
+    def prune(self, weights: Array, scores: Array | None, method: str, out: Array) -> int | None:
+        return _host_prune.prune(weights.numpy(), scores.numpy() if scores else None, method, out.numpy())
+
+    def first_crowded_group(self, weights: Array) -> int | None:
+        return _host_format.first_crowded_group(weights.numpy())
+
+    def compress(self, weights: Array, data: Array) -> int | None:
+        return _host_format.compress(weights.numpy(), data.numpy())
+
+    def expand(self, data: Array, out: Array) -> None:
+        _host_format.expand(data.numpy(), out.numpy())
+
+
+def backend_for(array: Array) -> Backend:
+    return HostBackend() if array.device is None else DeviceBackend(array.device)

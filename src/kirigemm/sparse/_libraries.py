@@ -1,4 +1,4 @@
-"""The array libraries that hold matrices (NumPy, torch and CuPy), and copies between them and between devices."""
+"""What this package needs of NumPy, torch and CuPy beyond `runtime.arrays`: chiefly copies between them."""
 
 import importlib
 import importlib.util
@@ -6,94 +6,88 @@ import re
 import sys
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kirigemm.errors import InputError, InputTypeError, UnavailableError, UnsupportedError, unknown_name
+from kirigemm.runtime import arrays
+from kirigemm.runtime.arrays import Array
 
-_ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray"}
-
-
-def library_of(array: Any, name: str = "The array") -> str:
-    """Whose array this is. Imports nothing: a library that made an array is loaded already."""
-    for library, array_class in _ARRAY_CLASSES.items():
-        if isinstance(array, getattr(sys.modules.get(library), array_class, ())):
-            return library
-    raise InputTypeError(f"{name} must be a NumPy, torch or CuPy array, not {type(array).__name__}.")
+_LIBRARIES = {Array: "numpy", arrays.TorchArray: "torch", arrays.CupyArray: "cupy"}
 
 
-def device_of(array: Any) -> str:
-    """Where an array lives, such as "cpu" or "cuda:0"."""
-    library = library_of(array)
-    if library == "cupy":
-        return f"cuda:{array.device.id}"
-    return str(array.device) if library == "torch" else "cpu"
+def describe(value: object, name: str) -> Array:
+    """Results are written into new arrays of the caller's library, which DLPack alone gives no safe way to do."""
+    array = arrays.describe(value, name)
+    if type(array) not in _LIBRARIES:
+        raise InputTypeError(f"{name} must be a NumPy, torch or CuPy array, not {type(value).__name__}.")
+    return array
 
 
-def type_name(array: Any) -> str:
-    return str(array.dtype).removeprefix("torch.")
+def zeroed_cell(like: Array) -> Array:
+    """One int64, set to zero in stream order."""
+    cell = like.empty((1,), "int64")
+    if isinstance(cell, arrays.TorchArray):
+        cell.owner.zero_()
+    elif isinstance(cell, arrays.CupyArray):
+        with cell.owner.device:
+            cell.owner.fill(0)
+    else:
+        cell.owner.fill(0)
+    return cell
 
 
-def as_numpy(array: Any) -> NDArray[Any]:
-    """A host array's memory, seen through NumPy."""
-    if library_of(array) == "numpy":
-        return np.asarray(array)
-    tensor = array.detach()
-    if type_name(tensor) == "bfloat16":  # which torch does not hand to NumPy
-        import ml_dtypes
-
-        return np.asarray(tensor.view(sys.modules["torch"].int16).numpy().view(ml_dtypes.bfloat16))
-    return np.asarray(tensor.numpy())
-
-
-def empty(shape: tuple[int, ...], element: str, like: Any) -> Any:
-    """A contiguous array of the named element type, in the library and on the device of `like`."""
-    library = library_of(like)
-    module = sys.modules[library]
-    if library == "torch":
-        return module.empty(shape, dtype=getattr(module, element), device=like.device)
-    import ml_dtypes  # noqa: F401  (teaches NumPy and CuPy the name "bfloat16")
-
-    if library == "numpy":
-        return np.empty(shape, element)
-    with like.device:
-        return module.empty(shape, np.dtype(element))
+def is_capturing(array: Array) -> bool:
+    """Whether the current stream of the array's library and device is being captured in a graph."""
+    if isinstance(array, arrays.CupyArray):
+        with array.owner.device:
+            return bool(sys.modules["cupy"].cuda.get_current_stream().is_capturing())
+    if array.device is None:
+        return False
+    with sys.modules["torch"].cuda.device(array.device):
+        return bool(sys.modules["torch"].cuda.is_current_stream_capturing())
 
 
-def moved(data: Any, device: object, library: str | None = None) -> Any:
-    """An array of bytes on `device`, held by `library`. It is `data` itself if that is there already."""
-    place = re.fullmatch(r"cpu|(cuda)(?::(\d+))?", str(device))
+def moved(data: Array, device: object, library: str | None) -> Any:
+    """The array on `device`, held by `library`. It is the same object if that is there already."""
+    place = re.fullmatch(r"cpu|(cuda)(?::([0-9]{1,3}))?", str(device))
     if place is None:
         raise InputError(f"The device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}.")
-    on_gpu, source = place[1] is not None, library_of(data)
+    on_gpu, ordinal, source = place[1] is not None, int(place[2]) if place[2] else None, _LIBRARIES[type(data)]
     library = _default_library(source, on_gpu) if library is None else library
-    if not isinstance(library, str) or library not in _ARRAY_CLASSES:
-        raise unknown_name("array library", library, _ARRAY_CLASSES)
+    if library not in _LIBRARIES.values():
+        raise unknown_name("array library", library, _LIBRARIES.values())
     if library == ("numpy" if on_gpu else "cupy"):
         raise UnsupportedError(f"A {library} array cannot live on {str(device)!r}.")
+    module = _imported(library)
+    if on_gpu and not (module.cuda.is_available() and (ordinal or 0) < _device_count(module)):
+        raise UnavailableError(f"{library} finds no device {str(device)!r}.")
 
-    if source != library:
-        data = data.get() if source == "cupy" else as_numpy(data.cpu() if source == "torch" else data)
-    if library == "numpy":
-        return data
-    try:
-        module = importlib.import_module(library)
-    except ImportError as error:
-        raise UnavailableError(f"The package {library} is not installed.") from error
-    if on_gpu and not module.cuda.is_available():
-        raise UnavailableError(f"{library} finds no CUDA device.")
+    values: Any = data.owner if source == library else data.numpy()
     if library == "torch":
-        return (data if source == "torch" else module.from_numpy(data)).to(str(device))
-    with module.cuda.Device(None if place[2] is None else int(place[2])) as target:
-        return data if source == "cupy" and data.device == target else module.array(data)
+        if source != library:
+            values = module.from_numpy(values if values.flags.writeable else values.copy())
+        return values.to(str(device))
+    if library == "cupy":
+        with module.cuda.Device(ordinal) as target:
+            return values if source == library and data.device == target.id else module.array(values)
+    return values
 
 
 def _default_library(source: str, on_gpu: bool) -> str:
-    if source == "torch":
+    if source == "torch" or (source == "cupy" and on_gpu):
         return source
     if not on_gpu:
         return "numpy"
-    for library in ("cupy",) if source == "cupy" else ("torch", "cupy"):
-        if library in sys.modules or importlib.util.find_spec(library):
+    for library in ("torch", "cupy"):
+        if importlib.util.find_spec(library):
             return library
     raise UnavailableError("Holding a matrix on a GPU takes torch or CuPy, and neither is installed.")
+
+
+def _imported(library: str) -> Any:
+    try:
+        return importlib.import_module(library)
+    except ImportError as error:
+        raise UnavailableError(f"The package {library} is not installed.") from error
+
+
+def _device_count(module: Any) -> int:
+    return int(module.cuda.device_count() if module.__name__ == "torch" else module.cuda.runtime.getDeviceCount())

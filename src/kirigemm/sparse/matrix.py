@@ -1,5 +1,6 @@
 """A compressed 2:4 matrix."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from kirigemm.dtypes import as_dtype
 from kirigemm.errors import InputError
 from kirigemm.kernels.sparsify.layout import compressed_shape
+from kirigemm.runtime.arrays import Array, TorchArray
 from kirigemm.sparse import _libraries
 from kirigemm.sparse._backend import backend_for
 
@@ -24,14 +26,16 @@ class SparseMatrix:
     transposed: bool = False
 
     def __post_init__(self) -> None:
-        # Kernels find their way through `data` by the shape alone.
-        library = _libraries.library_of(self.data, "data")
-        expected = compressed_shape(*self._stored_shape)
-        contiguous = self.data.is_contiguous() if library == "torch" else self.data.flags.c_contiguous
-        fits = min(self.shape) >= 0 and tuple(self.data.shape) == expected
-        if not (fits and contiguous and _libraries.type_name(self.data) == "uint8"):
-            raise InputError(f"The data of a sparse matrix of shape {self.shape} is contiguous uint8{list(expected)}.")
+        self._checked_data()
         object.__setattr__(self, "dtype", as_dtype(self.dtype).name)
+
+    def _checked_data(self) -> Array:
+        """Kernels find their way through `data` by the shape alone, and a tensor can be resized in place."""
+        data, expected = _libraries.describe(self.data, "data"), compressed_shape(*self._stored_shape)
+        contiguous = self.data.is_contiguous() if isinstance(data, TorchArray) else self.data.flags.c_contiguous
+        if min(self.shape) < 0 or (data.shape, data.dtype) != (expected, "uint8") or not contiguous:
+            raise InputError(f"The data of a sparse matrix of shape {self.shape} is contiguous uint8{list(expected)}.")
+        return data
 
     @property
     def _stored_shape(self) -> tuple[int, int]:
@@ -45,27 +49,30 @@ class SparseMatrix:
     @property
     def device(self) -> str:
         """Where the matrix lives, such as "cpu" or "cuda:0"."""
-        return _libraries.device_of(self.data)
+        return self._checked_data().place
 
-    @property
+    @functools.cached_property  # `matmul(x, ws.T)` asks at every call
     def T(self) -> "SparseMatrix":
         return replace(self, shape=(self.shape[1], self.shape[0]), transposed=not self.transposed)
 
     def to_dense(self) -> Any:
         """The matrix with its zeros, in the library and on the device that hold `data`."""
-        backend = backend_for(self.data)
-        dense = _libraries.empty(self._stored_shape, as_dtype(self.dtype).array_name, like=self.data)
+        data = self._checked_data()
+        dense = data.empty(self._stored_shape, as_dtype(self.dtype).array_name)
         if 0 not in self.shape:
-            backend.expand(self.data, dense)
-        return dense.T if self.transposed else dense
+            backend_for(data).expand(data, dense)
+        return dense.owner.T if self.transposed else dense.owner
 
     def to(self, device: object, *, library: str | None = None) -> "SparseMatrix":
         """The matrix on "cpu", "cuda" or "cuda:N", held by "numpy", "torch" or "cupy".
 
         By default the library stays if it can. NumPy data goes to a GPU through torch, or CuPy if there is no torch.
         """
-        data = _libraries.moved(self.data, device, library)
+        data = _libraries.moved(self._checked_data(), device, library)
         return self if data is self.data else replace(self, data=data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SparseMatrix, (self.data, self.shape, self.dtype, self.transposed)
 
     def __repr__(self) -> str:
         transposed = ", transposed=True" if self.transposed else ""

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from kirigemm.dtypes import DType, as_dtype
+from kirigemm.dtypes import as_dtype
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError, unknown_name
 from kirigemm.kernels.sparsify.layout import compressed_shape
 from kirigemm.problem import MAX_SIZE
+from kirigemm.runtime.arrays import Array
 from kirigemm.sparse._backend import backend_for
-from kirigemm.sparse._libraries import device_of, empty, library_of, type_name
+from kirigemm.sparse._libraries import describe
 from kirigemm.sparse.matrix import SparseMatrix
 
 _METHODS = ("strip", "tile")
@@ -21,42 +22,38 @@ def prune(w: Any, method: str = "strip", *, scores: Any = None) -> Any:
     and two per column with the largest sum, so that the transpose is 2:4 as well. Ties go to the earlier position.
     `scores`, of the same shape, ranks in place of the magnitudes: signed, and compared as float32. NaN is an error.
     """
-    dtype = _weight_type(w)
+    weights = _weights(w)
     if not isinstance(method, str) or method not in _METHODS:
         raise unknown_name("pruning method", method, _METHODS)
-    if scores is not None:
-        _check_scores(scores, w)
-    backend = backend_for(w)
-    pruned = empty(tuple(w.shape), dtype.array_name, like=w)
-    place = None if 0 in w.shape else backend.prune(w, scores, method, pruned)
+    ranks = None if scores is None else _scores(scores, weights)
+    pruned = weights.empty(weights.shape)
+    place = None if 0 in weights.shape else backend_for(weights).prune(weights, ranks, method, pruned)
     if place is not None:
-        row, column = divmod(place, w.shape[1])
+        row, column = divmod(place, weights.shape[1])
         holder = "w" if scores is None else "w or scores"
         raise InputError(f"{holder} holds NaN at row {row}, column {column}, and pruning could hide it.")
-    return pruned
+    return pruned.owner
 
 
 def check(w: Any) -> bool:
     """Whether each group of four along the rows of `w[n, k]` has at most two non-zeros. -0.0 is zero; NaN is not."""
-    _weight_type(w)
-    backend = backend_for(w)
-    return 0 in w.shape or backend.first_crowded_group(w) is None
+    weights = _weights(w)
+    return 0 in weights.shape or backend_for(weights).first_crowded_group(weights) is None
 
 
 def compress(w: Any) -> SparseMatrix:
     """The compressed form of `w[n, k]`, on the same device. It does not prune: `w` must be 2:4 sparse along k."""
-    dtype = _weight_type(w)
-    backend = backend_for(w)
-    n, k = w.shape
-    data = empty(compressed_shape(n, k), "uint8", like=w)
-    place = None if 0 in w.shape else backend.compress(w, data)
+    weights = _weights(w)
+    n, k = weights.shape
+    data = weights.empty(compressed_shape(n, k), "uint8")
+    place = None if 0 in weights.shape else backend_for(weights).compress(weights, data)
     if place is not None:
         row, column = divmod(place, k)
         raise InputError(
             f"w is not 2:4 sparse: row {row}, group {column // 4} (columns {column} to {min(column + 4, k) - 1}) "
             "has more than two non-zeros. Prune it first, with kirigemm.sparse.prune."
         )
-    return SparseMatrix(data, (n, k), dtype.name)
+    return SparseMatrix(data.owner, (n, k), weights.dtype)
 
 
 def to_dense(matrix: SparseMatrix) -> Any:
@@ -66,25 +63,31 @@ def to_dense(matrix: SparseMatrix) -> Any:
     return matrix.to_dense()
 
 
-def _check_matrix(array: Any, name: str) -> None:
-    if library_of(array, name) == "torch" and (str(array.layout) != "torch.strided" or array.is_nested):
-        raise InputTypeError(f"{name} must be an ordinary strided tensor, not a sparse or nested one.")
-    if array.ndim != 2:
-        raise InputError(f"{name} must have two dimensions, but has shape {tuple(array.shape)}.")
+def _matrix(value: object, name: str) -> Array:
+    if isinstance(value, SparseMatrix):
+        raise InputTypeError(f"{name} is compressed already. Pass a dense array, such as {name}.to_dense().")
+    array = describe(value, name)
+    if len(array.shape) != 2:
+        raise InputError(f"{name} must have two dimensions, but has shape {array.shape}.")
     if max(array.shape) > MAX_SIZE:
-        raise UnsupportedError(f"{name} has shape {tuple(array.shape)}, past the limit of {MAX_SIZE:,} a side.")
+        raise UnsupportedError(f"{name} has shape {array.shape}, past the limit of {MAX_SIZE:,} a side.")
+    return array
 
 
-def _weight_type(w: Any) -> DType:
-    _check_matrix(w, "w")
-    return as_dtype(w.dtype)
+def _weights(w: object) -> Array:
+    weights = _matrix(w, "w")
+    as_dtype(weights.dtype)
+    return weights
 
 
-def _check_scores(scores: Any, w: Any) -> None:
-    _check_matrix(scores, "scores")
-    if tuple(scores.shape) != tuple(w.shape):
-        raise InputError(f"scores has shape {tuple(scores.shape)}, but w has shape {tuple(w.shape)}.")
-    if type_name(scores) not in _SCORE_TYPES:
-        raise InputTypeError(f"scores must hold one of {', '.join(_SCORE_TYPES)}, not {type_name(scores)}.")
-    if device_of(scores) != device_of(w):
-        raise InputError(f"scores is on {device_of(scores)}, but w is on {device_of(w)}.")
+def _scores(value: object, weights: Array) -> Array:
+    scores = _matrix(value, "scores")
+    if scores.shape != weights.shape:
+        raise InputError(f"scores has shape {scores.shape}, but w has shape {weights.shape}.")
+    if scores.dtype not in _SCORE_TYPES:
+        raise InputTypeError(f"scores must hold one of {', '.join(_SCORE_TYPES)}, not {scores.dtype}.")
+    if scores.device != weights.device:
+        raise InputError(f"scores is on {scores.place}, but w is on {weights.place}.")
+    if scores.device is not None and type(scores) is not type(weights):
+        raise InputTypeError("On a GPU, w and scores must come from one library, whose stream orders the work on both.")
+    return scores

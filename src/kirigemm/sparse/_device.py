@@ -1,0 +1,58 @@
+"""Runs the kernels of kernels/sparsify on the current stream of the library that holds the arrays."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kirigemm.errors import InputError, UnsupportedError
+from kirigemm.kernels.sparsify import launches
+from kirigemm.launch import Launch
+from kirigemm.runtime.arrays import Array
+from kirigemm.sparse import _libraries
+
+_DATA_ALIGNMENT_BYTES = 16
+
+
+@dataclass(frozen=True)
+class DeviceBackend:
+    device: int
+
+    def prune(self, weights: Array, scores: Array | None, method: str, out: Array) -> int | None:
+        operands = _operand(weights), _operand(scores) if scores else None
+        launcher = _launcher(self.device, launches.prune, weights.shape, method, *operands)
+        return _first_fault(launcher, weights, scores or weights, out)
+
+    def first_crowded_group(self, weights: Array) -> int | None:
+        return _first_fault(_launcher(self.device, launches.check, weights.shape, weights.strides), weights, weights)
+
+    def compress(self, weights: Array, data: Array) -> int | None:
+        return _first_fault(_launcher(self.device, launches.compress, weights.shape, weights.strides), weights, data)
+
+    def expand(self, data: Array, out: Array) -> None:
+        if data.address % _DATA_ALIGNMENT_BYTES:
+            raise InputError(f"A sparse matrix's data must start on a multiple of {_DATA_ALIGNMENT_BYTES} bytes.")
+        _launcher(self.device, launches.expand, out.shape)(data.stream(), data.address, out.address)
+
+
+def _operand(array: Array) -> launches.Operand:
+    return launches.Operand(array.dtype, (array.strides[0], array.strides[1]))
+
+
+@functools.lru_cache(maxsize=256)
+def _launcher(device: int, describe_launch: Callable[..., Launch], *arguments: Any) -> Callable[..., None]:
+    from kirigemm.bind import bind  # work on the CPU needs no compiler
+
+    return bind(describe_launch(*arguments), device)
+
+
+def _first_fault(launcher: Callable[..., None], *operands: Array) -> int | None:
+    """Runs a kernel that looks for faults, and waits for its answer."""
+    if _libraries.is_capturing(operands[0]):
+        raise UnsupportedError(
+            "prune, check and compress wait for the GPU to tell what is wrong with a matrix, "
+            "so they cannot be captured in a CUDA graph. Call them before the capture."
+        )
+    cell = _libraries.zeroed_cell(operands[0])
+    launcher(cell.stream(), *(operand.address for operand in operands), cell.address)
+    return launches.fault_place(int(cell.numpy()[0]))

@@ -1,0 +1,135 @@
+"""A compressed matrix in a safetensors file. docs/sparsity.md describes the format."""
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from kirigemm.dtypes import DTYPES
+from kirigemm.errors import FormatError, InputTypeError
+from kirigemm.problem import MAX_SIZE
+from kirigemm.sparse._host_format import validate
+from kirigemm.sparse.matrix import SparseMatrix
+
+_FORMAT = "kirigemm.sparse"
+_VERSION = "1"
+_TENSOR = "data"
+_SIZE = "0|[1-9][0-9]{0,9}"
+# What each field of the header may hold, in the order in which the checksum takes them.
+_FIELDS = {
+    "format": re.escape(_FORMAT),
+    "version": _VERSION,
+    "dtype": "|".join(dtype.name for dtype in DTYPES),
+    "n": _SIZE,
+    "k": _SIZE,
+    "transposed": "0|1",
+}
+
+
+def save(matrix: SparseMatrix, path: str | os.PathLike[str]) -> None:
+    """Writes the matrix to a file. Whatever happens, `path` holds either what it held before or the whole new file."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    if not isinstance(matrix, SparseMatrix):
+        raise InputTypeError(f"save takes a SparseMatrix and then a path, not {type(matrix).__name__} first.")
+    target = _path(path).resolve()
+    data = matrix.to("cpu", library="numpy").data
+    n, k = matrix.T.shape if matrix.transposed else matrix.shape
+    try:
+        validate(data, n, k)
+    except FormatError as error:
+        raise FormatError(f"The matrix is damaged, and was not saved: {error}.") from None
+    header = dict(zip(_FIELDS, map(str, (_FORMAT, _VERSION, matrix.dtype, n, k, int(matrix.transposed))), strict=True))
+    with _replacing(target) as draft:
+        try:
+            save_file({_TENSOR: data}, str(draft), header | {"sha256": _checksum(header, data)})
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {target}: {error}") from error
+
+
+def load(path: str | os.PathLike[str], device: object = "cpu", *, library: str | None = None) -> SparseMatrix:
+    """Reads a file that `save` wrote, checks all of it, and then places it as `SparseMatrix.to` does."""
+    from safetensors import SafetensorError
+
+    source = _path(path)
+    if source.exists() and not source.is_file():
+        raise FormatError(f"Cannot load {source}: it is not a regular file.")
+    source.open("rb").close()  # for the system's own error, which safetensors would blur
+    try:
+        matrix = _read(source)
+    except SafetensorError as error:
+        raise FormatError(f"Cannot load {source}: it is truncated, or not a safetensors file ({error}).") from error
+    except FormatError as error:
+        raise FormatError(f"Cannot load {source}: {error}.") from None
+    return matrix.to(device, library=library)
+
+
+def _read(path: Path) -> SparseMatrix:
+    from safetensors import safe_open
+
+    with safe_open(str(path), framework="numpy") as file:
+        header = file.metadata() or {}
+        _check_header(header)
+        if list(file.keys()) != [_TENSOR] or file.get_slice(_TENSOR).get_dtype() != "U8":
+            raise FormatError(f"it must hold exactly one tensor, of bytes, named {_TENSOR!r}")
+        data = file.get_tensor(_TENSOR)
+    if header["sha256"] != _checksum(header, data):
+        raise FormatError("its checksum does not match, so it was damaged or altered")
+    n, k = int(header["n"]), int(header["k"])
+    validate(data, n, k)
+    matrix = SparseMatrix(data, (n, k), header["dtype"])
+    return matrix.T if header["transposed"] == "1" else matrix
+
+
+def _check_header(header: dict[str, str]) -> None:
+    if header.get("format") != _FORMAT:
+        raise FormatError("it is not a file of kirigemm.sparse.save. A dense checkpoint goes through compress")
+    if header.get("version") != _VERSION:
+        version = header.get("version", "")[:20]
+        raise FormatError(f"its format version is {version!r}, and this release reads version {_VERSION}")
+    if header.keys() != {*_FIELDS, "sha256"}:
+        raise FormatError(f"its header must have exactly the fields {', '.join(_FIELDS)} and sha256")
+    for name, pattern in _FIELDS.items():
+        if not re.fullmatch(pattern, header[name]) or (pattern == _SIZE and int(header[name]) > MAX_SIZE):
+            raise FormatError(f"its header's {name}, {header[name][:20]!r}, is not legal")
+
+
+def _checksum(header: dict[str, str], data: NDArray[Any]) -> str:
+    digest = hashlib.sha256("".join(f"{header[name]}\n" for name in _FIELDS).encode())
+    digest.update(data.reshape(-1).data)
+    return digest.hexdigest()
+
+
+def _path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputTypeError(f"path must be a string or a Path, not {type(path).__name__}.")
+    return Path(path)
+
+
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """A draft to write beside `target`. It takes the target's place, and its permissions, once it is on the disk."""
+    if target.exists() and not target.is_file():
+        raise OSError(f"Cannot write {target}: it is not a regular file.")
+    draft = target.with_name(f".kirigemm-{os.urandom(8).hex()}.tmp")
+    try:
+        draft.touch(exist_ok=False)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(target)) from None
+    try:
+        # Some versions of safetensors swap in a file that only its owner may read.
+        mode = (target if target.exists() else draft).stat().st_mode
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.chmod(stat.S_IMODE(mode))
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

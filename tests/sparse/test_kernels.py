@@ -1,0 +1,85 @@
+"""The kernels' own source, run on the CPU under the code that launches it on a GPU."""
+
+import contextlib
+import mmap
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+from support.cuda_on_host import HostCompiler
+from support.sparse_cases import BF16, bits, matrix
+from support.sparse_kernel_checks import KernelChecks, Runner
+
+from kirigemm import jit, sparse
+from kirigemm.errors import InputError, UnsupportedError
+from kirigemm.kernels.sparsify import launches
+from kirigemm.sparse import _backend, _device
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    return HostCompiler(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture
+def kernels(compiler, capfd):
+    launched = []
+
+    def launcher(device, describe_launch, *arguments):
+        launched.append(describe_launch)
+        return compiler.bind(describe_launch(*arguments))
+
+    @contextlib.contextmanager
+    def running():
+        device = mock.patch.object(_backend, "HostBackend", return_value=_device.DeviceBackend(0))
+        with device, mock.patch.object(_device, "_launcher", launcher):
+            yield
+
+    yield Runner(np.array, running)
+    assert launched
+    assert capfd.readouterr().err == ""
+
+
+class TestOnTheCpu(KernelChecks):
+    pass
+
+
+def test_offsets_past_32_bits_and_negative_strides(kernels):
+    stride = 2**30 + 8
+    try:
+        memory = mmap.mmap(-1, 16 * stride, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
+    except OSError:
+        pytest.skip("needs 16 GiB of address space, of which it touches eight pages")
+    w = np.frombuffer(memory, BF16).reshape(8, stride)[:, :16]
+    w[...] = sparse.prune(matrix("normal", w.shape, BF16), "tile")
+    for view in (w, w.T, w[::-1], w[::-1, ::-1]):
+        np.testing.assert_array_equal(bits(kernels(sparse.prune, view, "tile")), bits(view))
+        np.testing.assert_array_equal(kernels(sparse.compress, view).data, sparse.compress(view).data)
+
+
+def test_misaligned_data_does_not_reach_a_kernel(kernels):
+    ws = kernels(sparse.compress, np.zeros((4, 4), BF16))
+    shifted = np.zeros(ws.nbytes + 1, np.uint8)[1:].reshape(ws.data.shape)
+    with pytest.raises(InputError, match="multiple of 16"):
+        kernels(sparse.SparseMatrix(shifted, ws.shape, ws.dtype).to_dense)
+
+
+def test_a_grid_past_the_limit_is_refused():
+    with pytest.raises(UnsupportedError, match="past the limit"):
+        launches.check((2**30, 2**30), (0, 0))
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
+def test_the_kernels_compile_for_any_card(arch):
+    shape, weights = (8, 8), launches.Operand("float16", (8, 1))
+    for launch in (
+        launches.prune(shape, "tile", weights, None),
+        launches.compress(shape, (8, 1)),
+        launches.expand(shape),
+    ):
+        compiled = jit.compile_source(launch.source, arch)
+        assert launch.source.entry.encode() in compiled.cubin
+        assert "warning" not in compiled.log
