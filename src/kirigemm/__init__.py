@@ -1,1 +1,40 @@
 """Dense and 2:4 sparse GPU matrix products, with the kernel chosen by a latency model."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kirigemm import errors, sparse
+    from kirigemm.kernels.hopper import Config
+    from kirigemm.ops import linear, matmul
+    from kirigemm.problem import Problem
+    from kirigemm.selection import explain, rank, select
+
+__version__ = "0.1.0"
+__all__ = ["Config", "Problem", "__version__", "errors", "explain", "linear", "matmul", "rank", "select", "sparse"]
+
+# Each name is imported at its first use, so that selecting a kernel does not load the runtime or the compiler.
+_HOMES = {
+    "Config": "kernels.hopper",
+    "Problem": "problem",
+    "errors": "errors",
+    "explain": "selection",
+    "linear": "ops",
+    "matmul": "ops",
+    "rank": "selection",
+    "select": "selection",
+    "sparse": "sparse",
+}
+
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for an answer of __getattr__
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+        value = globals()[name] = module if _HOMES[name] == name else getattr(module, name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,164 @@
+"""What a call costs besides its kernel: host time, the first call, kernels compiled, and memory. Needs a Hopper card.
+
+python benchmarks/host.py [--calls N] [--json]
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from torch.nn import functional
+
+import kirigemm as kg
+from kirigemm import selection
+from kirigemm.kernels.hopper.config import tile_of
+
+MAX_M = 16384
+BURST = 200  # calls between two waits: too few to fill the launch queue, so the GPU's own time never shows
+
+FIRST_CALL = """
+import time, torch
+x, w = (torch.randn(rows, 4096, device="cuda", dtype=torch.bfloat16) for rows in (16, 4096))
+torch.cuda.synchronize()
+start = time.perf_counter()
+import kirigemm
+kirigemm.linear(x, w)
+torch.cuda.synchronize()
+print(time.perf_counter() - start)
+"""
+
+
+def random_matrix(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def host_us(contenders: dict[str, Callable[[], object]], turns: int = 31) -> dict[str, float]:
+    """The median host time of one call, with the contenders taking turns."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(turns + 1):
+        for name, call in contenders.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(BURST):
+                call()
+            times[name].append((time.perf_counter() - start) / BURST * 1e6)
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def warm_call() -> dict[str, float]:
+    x, w, out = random_matrix(16, 4096), random_matrix(4096, 4096), random_matrix(16, 4096)
+    ws = kg.sparse.compress(kg.sparse.prune(w))
+    times = host_us(
+        {
+            "F.linear": lambda: functional.linear(x, w),
+            "dense": lambda: kg.linear(x, w),
+            "sparse": lambda: kg.linear(x, ws),
+            "dense with out": lambda: kg.linear(x, w, out=out),
+        }
+    )
+    peer_us = times.pop("F.linear")
+    return {
+        "F.linear, us": peer_us,
+        **{f"{name}, us": value for name, value in times.items()},
+        **{f"{name} / F.linear": value / peer_us for name, value in times.items()},
+    }
+
+
+def first_call() -> dict[str, float]:
+    """In a fresh process, from before `import kirigemm` until the result is there."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "KIRIGEMM_CACHE_DIR": cache}
+        output = subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=environment)
+    return {"16 x 4096 x 4096, empty cache, s": float(output)}
+
+
+def one_m_for_each_kernel(n: int, k: int, sparse: bool) -> list[int]:
+    gpu = selection.present_gpu(torch.cuda.current_device())
+    configs = {kg.select(kg.Problem(m, n, k, sparse=sparse), gpu).config: m for m in range(1, MAX_M + 1)}
+    return list({tile_of(config, sparse): m for config, m in configs.items()}.values())
+
+
+def kernels() -> dict[str, float]:
+    return {
+        f"4096 x 4096 {kind}, M = 1..{MAX_M}": len(one_m_for_each_kernel(4096, 4096, kind == "sparse"))
+        for kind in ("dense", "sparse")
+    }
+
+
+def device_memory() -> dict[str, float]:
+    """Over warm calls and new shapes. The driver's count would also show memory taken behind torch's back."""
+    x, w = random_matrix(16, 4096), random_matrix(4096, 4096)
+    figures = {}
+    for kind, weight in (("dense", w), ("sparse", kg.sparse.compress(kg.sparse.prune(w)))):
+        kg.linear(x, weight)
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        before, free_before = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[0]
+        for m in (9, 12, 16, 16):
+            output_bytes = kg.linear(x[:m], weight).nbytes
+        torch.cuda.synchronize()
+        figures[f"{kind}, torch's peak, bytes"] = torch.cuda.max_memory_allocated() - before - output_bytes
+        figures[f"{kind}, the driver's count, bytes"] = free_before - torch.cuda.mem_get_info()[0]
+    return figures
+
+
+def resident_mib() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def host_memory(calls: int) -> dict[str, float]:
+    """Growth of the resident set. The weight is small, so that the GPU keeps up."""
+    x, w = random_matrix(MAX_M, 64), random_matrix(64, 64)
+    with ThreadPoolExecutor() as pool:  # compiles up front: the compiler's memory is not the calls'
+        list(pool.map(lambda m: kg.linear(x[:m], w), one_m_for_each_kernel(64, 64, sparse=False)))
+    inputs = [x[:m] for m in range(1, MAX_M + 1)]
+    random.Random(0).shuffle(inputs)
+    figures, done, start_mib, start = {}, 0, resident_mib(), time.perf_counter()
+    for checkpoint in sorted({min(MAX_M, calls), calls // 10, calls // 2, calls} - {0}):
+        for call in range(done, checkpoint):
+            kg.linear(inputs[call % MAX_M], w)
+        if checkpoint == min(MAX_M, calls):
+            figures["a call with a new M, already selected, us"] = (time.perf_counter() - start) / checkpoint * 1e6
+        torch.cuda.synchronize()
+        figures[f"growth after {checkpoint:,} calls, MiB"] = resident_mib() - start_mib
+        done = checkpoint
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calls", type=int, default=1_000_000, help="calls in the host memory test")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA build of torch and a Hopper card.")
+    sections = {
+        "Host time of a warm call": warm_call,
+        "First call": first_call,
+        "Device memory beyond the output": device_memory,
+        "Kernels for one weight": kernels,
+        "Host memory, changing M": lambda: host_memory(options.calls),
+    }
+    report: dict[str, object] = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
+    if not options.json:
+        print(f"{report['card']}, torch {report['torch']}")
+    for title, measure in sections.items():
+        report[title] = figures = measure()
+        if not options.json:
+            print(title, *(f"  {name:<44}{value:>10.4g}" for name, value in figures.items()), sep="\n", flush=True)
+    if options.json:
+        print(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,293 @@
+"""Plans and warm calls over the fake driver. Functions without `test_` run in a child; importing torch is slow, so
+each child checks several things."""
+
+import dataclasses
+import gc
+import os
+import random
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from support import call_cases, pretend_device
+from support.call_cases import LAYOUTS, NAN, assert_only_view_written, assert_product, integers, sparse_pair
+from support.fake_gpu import FakeGpu, calls_so_far, driver
+from support.pretend_device import address_in
+from torch.autograd import forward_ad
+
+import kirigemm as kg
+from kirigemm import ops, plan, warm
+from kirigemm.errors import InputError, InputTypeError, UnavailableError, UnsupportedError
+
+
+@pytest.fixture(autouse=True)
+def kernel_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("KIRIGEMM_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "call-kernels"))
+
+
+def launches():
+    return calls_so_far("cuLaunchKernel", "cuLaunchKernelEx")
+
+
+def only_warm():
+    return mock.patch.object(ops, "_multiply", side_effect=AssertionError("the call was not warm"))
+
+
+def compute_every_layout():
+    pretend_device.compute_on_host()
+    for layout in LAYOUTS:
+        call_cases.check_layout(layout, "cpu")
+    call_cases.check_layout("shifted", "cpu", torch.float16)
+    call_cases.check_ranks("cpu")
+    call_cases.check_empty_sizes("cpu")
+    compute_random_views()
+    copy_only_what_tma_cannot_reach()
+
+
+def random_view(values, chance):
+    order = chance.sample(range(values.dim()), values.dim())
+    if chance.random() < 0.5:
+        order.sort(reverse=True)
+    strides = call_cases.strides_in(values.shape, order, chance.choice([0, 0, 1, 8]), chance.choice([1, 1, 1, 2]))
+    return call_cases.inside_nan(values, strides, chance.choice([0, 0, 1, 8]))
+
+
+def compute_random_views():
+    chance = random.Random(7)
+    for _ in range(120):
+        batch = [chance.choice([1, 2, 3, 5]) for _ in range(chance.randrange(4))]
+        n, k = chance.choice([1, 8, 67, 130]), chance.choice([1, 8, 36, 136])
+        x, w = random_view(integers(*batch, k), chance), random_view(integers(n, k), chance)
+        out = random_view(x.new_zeros((*batch, n)), chance)
+        for _ in range(2):
+            assert_product(kg.linear(x, w, out=out.fill_(NAN)), x, w)
+            assert_only_view_written(out)
+
+
+def copy_only_what_tma_cannot_reach():
+    x, w = integers(3, 5, 72), integers(40, 72)
+    padded, shifted = LAYOUTS["padded rows"], LAYOUTS["shifted"]
+    for arrays_made, call in (
+        (1, lambda: kg.linear(padded(x), padded(w))),
+        (1, lambda: kg.matmul(x[0, :1, :5], w[:, :5].T)),
+        (0, lambda: kg.linear(x, w, out=shifted(x.new_zeros(3, 5, 40)))),
+        (0, lambda: kg.linear(x[0], w, out=x.new_zeros(40, 5).T)),
+        (2, lambda: kg.matmul(x, w.T.contiguous())),
+        (3, lambda: kg.linear(shifted(x), shifted(w))),
+    ):
+        for _ in range(2):
+            call()
+            assert len(pretend_device.allocated) == arrays_made
+
+    count = len(launches())
+    assert kg.linear(x[:0], w).shape == (0, 5, 40)
+    with pytest.raises(UnsupportedError, match="9 leading dimensions"):
+        kg.linear(integers(*[2] * 9, 72).permute(*reversed(range(9)), 9), w)
+    assert len(launches()) == count
+
+
+def test_plans_compute_the_product_in_every_layout(fake_gpu):
+    fake_gpu.python(compute_every_layout)
+
+
+def use_the_real_kernels():
+    pretend_device.tensors_on(1)
+    x, w = integers(15, 72), integers(40, 72)
+    first_call_inside_a_capture(x, w)
+    warm_calls_launch_what_cold_ones_do(x, w)
+    warm_calls_refuse_what_cold_ones_do(x, w)
+    forced_config(x, w)
+    no_operand_is_kept()
+    tables_are_bounded(w)
+    many_threads(w)
+    older_torch(x, w)
+    forked_child(x, w)
+
+
+def first_call_inside_a_capture(x, w):
+    driver().fakeCapture(1)
+    y = kg.linear(x, w)
+    driver().fakeCapture(0)
+    (launch,) = launches()
+    assert launch["device"] == 1
+    assert {x.data_ptr(), w.data_ptr(), y.data_ptr()} <= set(map(address_in, launch["parameters"]))
+    assert kg.runtime.current_device() == 0
+
+
+def warm_calls_launch_what_cold_ones_do(x, w):
+    for weight in (w, sparse_pair(40, 72)[1]):
+        out = x.new_empty(15, 40)
+        kg.linear(x, weight, out=out)
+        with only_warm():
+            kg.linear(x, weight, out=out)
+        cold, again = launches()[-2:]
+        assert cold == again
+        assert out._version == 2
+
+        kg.linear(x, weight)
+        other_x = x.clone()
+        with only_warm():
+            y = kg.linear(other_x, weight)
+        assert (y.shape, y.dtype, y.is_contiguous()) == ((15, 40), x.dtype, True)
+        assert {other_x.data_ptr(), y.data_ptr()} <= set(map(address_in, launches()[-1]["parameters"]))
+
+    with torch.inference_mode(), only_warm():
+        assert kg.linear(x, torch.nn.Parameter(w), out=x.new_empty(15, 40)).is_inference()
+
+
+def warm_calls_refuse_what_cold_ones_do(x, w):
+    """Each wrong call has the shapes and strides of a right one whose plan is in the table."""
+    square, ws, gone = integers(72, 72), sparse_pair(72, 72)[1], x.clone()
+    kg.linear(x, square, out=torch.empty_like(x))
+    kg.linear(x, ws)
+    gone.untyped_storage().resize_(0)
+    count = len(launches())
+    for call, message in (
+        (lambda: kg.linear(x, square, out=x), "out overlaps x"),
+        (lambda: kg.linear(x, square, out=square[57:]), "out overlaps w"),
+        (lambda: kg.linear(x, square, out=x.clone().requires_grad_()), "out requires grad"),
+        (lambda: kg.linear(x, torch.nn.Parameter(w)), "w requires grad"),
+        (lambda: kg.linear(torch._neg_view(x), w), "negated"),
+        (lambda: kg.linear(x.as_subclass(type("Tagged", (torch.Tensor,), {})), w), "subclass"),
+        (lambda: kg.linear(gone, w), "no memory"),
+        (lambda: kg.linear(x.to("meta"), w.to("meta")), "meta"),
+        (lambda: kg.linear(x, w.to_sparse()), "sparse_coo"),
+        (lambda: torch.vmap(lambda row: kg.linear(row, w))(x[None]), "no memory"),
+        (lambda: torch.func.grad(lambda row: kg.linear(row, w).sum())(x), "no memory"),
+        (lambda: torch.func.functionalize(lambda row: kg.linear(row, w))(x), "no memory"),
+        (lambda: torch.jit.trace(lambda row: kg.linear(row, w), x), "trace"),
+        (lambda: kg.linear(x, w.half()), "one element type"),
+        (lambda: kg.linear(x.half(), w.half().numpy()), "x is on cuda:1 but w is on cpu"),
+        (lambda: kg.matmul(x, w), "Cannot multiply"),
+        (lambda: kg.linear(x, ws.T), "sparse along dimension 0"),
+        (lambda: kg.linear(x, dataclasses.replace(ws, dtype="fp16")), "one element type"),
+        (lambda: kg.linear(x, dataclasses.replace(ws, shape=(72, 70))), "Cannot multiply"),
+    ):
+        with pytest.raises(InputError, match=message):
+            call()
+    with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="requires grad"):
+        kg.linear(forward_ad.make_dual(x, x), w)
+    assert len(launches()) == count
+
+
+def forced_config(x, w):
+    config = kg.select(kg.Problem(15, 40, 72)).config
+    for stages in (2, 3):
+        kg.linear(x, w, config=dataclasses.replace(config, stages=stages))
+    with only_warm():
+        kg.linear(x, w, config=dataclasses.replace(config, stages=2))
+    two, three, two_again = (launch["smem_bytes"] for launch in launches()[-3:])
+    assert two == two_again < three
+    with pytest.raises(InputError, match="no 7x"):
+        kg.linear(x, w, config=dataclasses.replace(config, tile_m=7))
+    with pytest.raises(InputTypeError, match="config must be"):
+        kg.linear(x, w, config=[])
+
+
+def no_operand_is_kept():
+    x, w, ws = integers(14, 72), integers(40, 72), sparse_pair(40, 72)[1]
+    results = [kg.linear(x, weight) for weight in (w, w, ws, ws)]
+    references = [weakref.ref(held) for held in (x, w, ws, ws.data, *results)]
+    del x, w, ws, results
+    gc.collect()
+    assert not any(reference() is not None for reference in references)
+
+
+def tables_are_bounded(w):
+    loads = len(calls_so_far("cuModuleLoadDataEx"))
+    config, rows = kg.select(kg.Problem(15, 40, 72)).config, integers(40, 72)
+    with mock.patch.object(warm, "CAPACITY", 8):
+        for m in range(1, 41):
+            kg.linear(rows[:m], w, config=config)
+        assert len(warm._plans) == 8
+    assert plan.make_plan.cache_info().maxsize is not None
+    assert len(calls_so_far("cuModuleLoadDataEx")) == loads
+    assert calls_so_far("cuMemAlloc_v2") == []
+
+
+def many_threads(w):
+    """New threads have no context, and evict each other's plans."""
+    config, count = kg.select(kg.Problem(15, 40, 72)).config, len(launches())
+    inputs = [integers(m % 13 + 1, 72) for m in range(200)]
+    with mock.patch.object(warm, "CAPACITY", 6), ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda x: kg.linear(x, w, config=config), inputs))
+    seen = [set(map(address_in, launch["parameters"])) for launch in launches()[count:]]
+    for x, y in zip(inputs, results, strict=True):
+        assert len(y) == len(x)
+        assert sum({x.data_ptr(), y.data_ptr()} <= addresses for addresses in seen) == 1
+
+
+def older_torch(x, w):
+    """Without the exchange API every call takes the general way."""
+    calls, count = type(warm._calls)({}, kg.sparse.SparseMatrix), len(launches())
+    with (
+        mock.patch.object(torch.Tensor, "__dlpack_c_exchange_api__", 0),
+        mock.patch.object(warm, "_calls", calls),
+        mock.patch.object(ops, "_run_warm", calls.run),
+    ):
+        kg.linear(x, w)
+        del torch.Tensor.__dlpack_c_exchange_api__
+        kg.linear(x, w)
+        torch.Tensor.__dlpack_c_exchange_api__ = 0
+    assert (calls.knows_torch, len(launches())) == (False, count + 2)
+
+
+def forked_child(x, w):
+    kg.linear(x, w)
+    if (child := os.fork()) == 0:
+        refusals = 0
+        for operand in (x, x[:11]):  # a warm call and a cold one
+            try:
+                kg.linear(operand, w)
+            except UnavailableError as error:
+                refusals += "fork" in str(error)
+        os._exit(refusals)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+
+
+def test_warm_calls_and_the_real_kernels_launches():
+    FakeGpu(devices=2).python(use_the_real_kernels)
+
+
+# A device array that needs no torch: NumPy's memory, under CUDA's device type.
+FOREIGN = """
+import numpy as np, kirigemm as kg
+
+class OnDevice:
+    def __init__(self, *shape):
+        self.array = np.zeros(shape, np.float16)
+    def __dlpack_device__(self):
+        return 2, 0
+    def __dlpack__(self, stream):  # as before DLPack 1.0
+        assert stream == 1
+        return self.array.__dlpack__()
+
+{}
+try:
+    kg.linear(OnDevice(15, 72), OnDevice(40, 72), out=OnDevice(15, 40))
+except kg.errors.KirigemmError as error:
+    print(type(error).__name__, error)
+"""
+NO_NVRTC = "from kirigemm.jit import nvrtc; nvrtc.open_first = lambda folders: None"
+
+
+def test_a_foreign_array_is_waited_for(fake_gpu):
+    run = fake_gpu.python(FOREIGN.format(""))
+    assert run.stdout == ""
+    assert run.log.index(run.launches[0]) < run.log.index(run.calls("cuStreamSynchronize")[0])
+
+
+@pytest.mark.parametrize(
+    ("machine", "setup", "words"),
+    [
+        (FakeGpu(card="a100"), "", ["UnsupportedError", "sm_80", "Hopper"]),
+        (FakeGpu(None), "", ["UnavailableError", "driver"]),
+        (FakeGpu(), NO_NVRTC, ["UnavailableError", "nvidia-cuda-nvrtc"]),
+        (FakeGpu(fail=("cuLaunchKernelEx", 2)), "", ["DriverError", "cuLaunchKernelEx"]),
+    ],
+)
+def test_a_machine_that_cannot_multiply_says_why(machine, setup, words):
+    said = machine.python(FOREIGN.format(setup)).stdout
+    assert all(word in said for word in words), said

@@ -1,0 +1,85 @@
+"""The reference path that NumPy arrays and CPU tensors take."""
+
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from support import call_cases
+from support.call_cases import LAYOUTS, Foreign, assert_product, integers
+
+import kirigemm as kg
+from kirigemm import reference
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout_of_any_operand(layout):
+    call_cases.check_layout(layout, "cpu")
+
+
+def test_vectors_and_sparse_on_either_side():
+    call_cases.check_ranks("cpu")
+
+
+def test_empty_sizes():
+    call_cases.check_empty_sizes("cpu")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_numpy_arrays_in_many_bands(dtype, monkeypatch):
+    monkeypatch.setattr(reference, "_BAND_ELEMENTS", 4 * 2048)
+    x, w = (integers(rows, 24).float().numpy() for rows in (9, 10))
+    y = kg.linear(x.astype(dtype)[::-1], w.astype(dtype))
+    assert (type(y), y.dtype) == (np.ndarray, dtype)
+    assert np.array_equal(y.astype(np.float32), x[::-1] @ w.T)
+
+
+def test_sums_in_fp32():
+    x = torch.zeros(8192, dtype=torch.bfloat16)
+    x[0], x[1], x[-1] = 256, 1, -256
+    assert kg.linear(x, torch.ones(3, 8192, dtype=torch.bfloat16)).tolist() == [1, 1, 1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_overflow_is_a_result_and_not_a_warning():
+    assert np.isposinf(kg.matmul(np.full((1, 2), 60000, np.float16), np.ones((2, 1), np.float16))).all()
+
+
+def test_the_result_belongs_to_the_first_dense_operands_library():
+    x, w = integers(3, 8, dtype=torch.float16), integers(5, 8, dtype=torch.float16)
+    assert_product(kg.linear(x, w.numpy()), x, w)
+    assert isinstance(kg.linear(x.numpy(), w), np.ndarray)
+
+
+def test_arrays_that_only_speak_dlpack():
+    x, w, out = integers(3, 8), integers(8, 5).T, integers(3, 5)
+    foreign_out = Foreign(out)
+    assert kg.linear(Foreign(x), Foreign(w), out=foreign_out) is foreign_out
+    assert_product(out, x, w)
+    with pytest.raises(kg.errors.UnsupportedError, match=r"no __array_namespace__.*Pass out="):
+        kg.linear(Foreign(x), Foreign(w))
+
+
+def test_a_dlpack_array_with_a_namespace_gets_its_result_from_there():
+    x = Foreign(np.ones((3, 8), np.float16))
+    x.__array_namespace__, x.device = lambda: np, "cpu"
+    assert kg.linear(x, np.ones((2, 8), np.float16)).tolist() == [[8, 8]] * 3
+
+
+def test_importing_loads_neither_torch_nor_the_runtime():
+    code = """
+import sys, kirigemm as kg
+assert not {"numpy", "kirigemm._native"} & set(sys.modules)
+assert all(getattr(kg, name) for name in dir(kg)) and not hasattr(kg, "liner")
+assert not {"torch", "cupy"} & set(sys.modules)
+assert "libcuda.so" not in open("/proc/self/maps").read()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_version_is_the_packages():
+    from importlib.metadata import version
+
+    assert kg.__version__ == version("kirigemm")
