@@ -3,17 +3,20 @@
 import contextlib
 import mmap
 import shutil
+import struct
 from unittest import mock
 
 import numpy as np
 import pytest
 from support.cuda_on_host import HostCompiler
+from support.fake_gpu import FakeGpu
 from support.sparse_cases import BF16, bits, matrix
 from support.sparse_kernel_checks import KernelChecks, Runner
 
 from kirigemm import jit, sparse
 from kirigemm.errors import InputError, UnsupportedError
 from kirigemm.kernels.sparsify import launches
+from kirigemm.runtime.arrays import Array
 from kirigemm.sparse import _backend, _device
 
 
@@ -83,3 +86,21 @@ def test_the_kernels_compile_for_any_card(arch):
         compiled = jit.compile_source(launch.source, arch)
         assert launch.source.entry.encode() in compiled.cubin
         assert "warning" not in compiled.log
+
+
+def launch_on_a_second_card():
+    data = Array(None, 0x1000, (3, 2, 4608), (9216, 4608, 1), "uint8", 1, device=1)
+    out = Array(None, 0x2000, (65, 130), (130, 1), "bfloat16", 2, device=1)
+    _backend.backend_for(data).expand(data, out)
+
+
+def test_a_launch_reaches_the_driver_of_the_arrays_card(tmp_path):
+    run = FakeGpu(devices=2).python(launch_on_a_second_card, env={"KIRIGEMM_CACHE_DIR": str(tmp_path)})
+    (launch,) = run.launches
+    assert (launch["kernel"], launch["device"], launch["grid"], launch["block"]) == (
+        "expand",
+        1,
+        [6, 1, 1],
+        [128, 1, 1],
+    )
+    assert bytes.fromhex("".join(launch["parameters"])) == struct.pack("<2Q2I", 0x1000, 0x2000, 65, 130)
