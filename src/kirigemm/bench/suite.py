@@ -1,5 +1,11 @@
 """The shapes that kirigemm is measured on, as (m, n, k) of `x[m, k] @ w[n, k].T`."""
 
+import re
+from collections.abc import Iterable
+
+from kirigemm.errors import InputError
+from kirigemm.problem import Problem
+
 Shape = tuple[int, int, int]
 
 # (n, k): Llama 3 8B's fused QKV, attention output, fused gate and up, and down; then Llama 3 70B's QKV and down.
@@ -27,3 +33,27 @@ def regime(m: int) -> str:
     if m <= 128:
         return "decode"
     return "mid" if m <= 1024 else "large"
+
+
+def grouped(words: Iterable[str]) -> dict[Shape, str]:
+    """The shapes that `words` name, each with the group it is averaged in. A word is "suite", "other" or "MxNxK"."""
+    groups: dict[Shape, str] = {}
+    for word in words:
+        if word == "suite":
+            groups |= {shape: regime(shape[0]) for shape in SUITE}
+        elif word == "other":
+            groups |= dict.fromkeys(OTHER_SHAPES, "other")
+        else:
+            shape = _shape(word)
+            groups[shape] = regime(shape[0])
+    return groups
+
+
+def _shape(word: str) -> Shape:
+    sizes = re.fullmatch(r"(\d{1,20})[xX](\d{1,20})[xX](\d{1,20})", word)
+    if sizes is None:
+        raise InputError(f"A shape is MxNxK, such as 16x4096x4096, or 'suite' or 'other'; not {word!r}.")
+    problem = Problem(*map(int, sizes.groups()))  # type: ignore[arg-type]
+    if problem.flops == 0:
+        raise InputError(f"The shape {word} is empty, so there is nothing to time.")
+    return problem.m, problem.n, problem.k

@@ -1,0 +1,47 @@
+"""Draws the results of a comparison: a panel for each pair of libraries, a line for each weight."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+
+from kirigemm.bench.results import Result, Summary, summarise
+from kirigemm.errors import unknown_name
+
+_MARKERS = "os^Dv"  # ten colours, and then the next marker
+_MAX_LEGEND_ENTRIES = 24
+
+
+def check_format(path: Path) -> None:
+    suffixes = [f".{name}" for name in FigureCanvasBase.get_supported_filetypes()]
+    if path.suffix.lower() not in suffixes:
+        raise unknown_name("picture format", path.suffix, suffixes)
+
+
+def save(path: Path, results: Sequence[Result], stamp: Mapping[str, str]) -> None:
+    """Writes a picture in the format that the suffix of `path` names. At least one pair must have run."""
+    summaries = summarise(results)
+    weights = list(dict.fromkeys(result.shape[1:] for result in results))
+    figure = Figure(figsize=(5 * len(summaries) + 2.5, 4.5), layout="constrained")
+    for axes, summary in zip(figure.subplots(1, len(summaries), squeeze=False)[0], summaries, strict=True):
+        _panel(axes, summary, results, weights)
+    if len(weights) <= _MAX_LEGEND_ENTRIES:
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), title="weight, N x K", loc="outside right center")
+    figure.supxlabel(", ".join(f"{name} {value}" for name, value in stamp.items()), fontsize="x-small", wrap=True)
+    figure.savefig(path, dpi=130)
+
+
+def _panel(axes: Axes, summary: Summary, results: Sequence[Result], weights: Sequence[tuple[int, int]]) -> None:
+    for index, (n, k) in enumerate(weights):
+        speeds = {r.shape[0]: r.speed(summary.ours, summary.peer) for r in results if r.shape[1:] == (n, k)}
+        tokens = sorted(speeds)
+        style = {"color": f"C{index % 10}", "marker": _MARKERS[index // 10 % len(_MARKERS)], "label": f"{n} x {k}"}
+        axes.plot(tokens, [speeds[m] or float("nan") for m in tokens], **style)  # type: ignore[arg-type]
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    means = ", ".join(f"{group} {mean:.2f}" for group, mean in summary.means.items())
+    axes.set(title=f"{summary.title}\n{means}", xlabel="tokens, M", ylabel="times as fast")
+    axes.grid(alpha=0.3)
