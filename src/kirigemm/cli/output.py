@@ -1,0 +1,35 @@
+"""How the commands print. Text is never read as Rich markup."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+
+_UNLIMITED_WIDTH = 10_000
+
+
+def console(*, stderr: bool = False) -> Console:
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not made.is_terminal:  # a file or a pipe gets whole lines
+        made.width = _UNLIMITED_WIDTH
+    return made
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(columns: Mapping[str, str], rows: Iterable[Sequence[object]]) -> None:
+    """`columns` maps each heading to the format of its numbers, or to "" for text. None prints as a dash."""
+    headings = (Column(name, justify="right" if spec else "left", overflow="fold") for name, spec in columns.items())
+    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        cells = zip(row, columns.values(), strict=True)
+        table.add_row(*("-" if cell is None else format(cell, spec) for cell, spec in cells))
+    console().print(table)

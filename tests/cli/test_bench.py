@@ -1,0 +1,153 @@
+"""The whole benchmark, with the CPU in place of a card: real products and checks, but a clock that is made up."""
+
+import csv
+import json
+
+import pytest
+import torch
+from support import fake_cusparselt
+from support.command import kirigemm
+
+from kirigemm import hardware, jit, ops
+from kirigemm.bench import peers, suite, timing
+
+TIMES_US = {"dense": 8.0, "cublas": 10.0, "sparse": 5.0, "cusparselt": 20.0}
+SHAPES = ("3x32x64", "200x48x32", "16x32x64")
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """The stand-in for cuSPARSELt, with `turns` (who was timed together) and `compiled` added."""
+    card = fake_cusparselt.install(monkeypatch)
+    card.turns, card.compiled = [], []
+
+    def compare(contenders, copies, expected_us):
+        for run in contenders.values():
+            for index in (0, 1, copies - 1):
+                run(index)
+        card.turns.append(list(contenders))
+        return {name: TIMES_US[name] for name in contenders}
+
+    monkeypatch.setattr(timing, "compare", compare)
+    monkeypatch.setattr(timing, "rotation", lambda weight: [weight, weight.clone()])
+    monkeypatch.setattr(jit, "cubin", lambda source, arch: card.compiled.append(source))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(peers, "_DEVICE", "cpu")
+    monkeypatch.setattr(peers, "_gpu", lambda: hardware.profile("h200"))
+    return card
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def results(*arguments):
+    return json.loads(kirigemm("bench", *arguments, "--json").stdout)["results"]
+
+
+def test_reports_speeds_as_text_csv_and_a_picture(card, tmp_path):
+    outcome = kirigemm("bench", *SHAPES, "--sparse", "--csv", tmp_path / "a.csv", "--plot", tmp_path / "a.png")
+    assert outcome.status == 0
+    assert "[3/3]" in outcome.stderr
+    assert " ".join(outcome.stdout.splitlines()[-1].split()).startswith("kirigemm 2:4 over cuSPARSELt 3 4.000 4.000")
+    assert [(row["m"], row["group"]) for row in rows(tmp_path / "a.csv")] == [
+        ("3", "decode"),
+        ("16", "decode"),
+        ("200", "mid"),
+    ]
+    for row in rows(tmp_path / "a.csv"):
+        assert (row["dense_over_cublas"], row["sparse_over_cublas"], row["failures"]) == ("1.250", "2.000", "")
+        assert (row["gpu"], row["cusparselt"], row["torch"]) == ("NVIDIA H200 SXM", "0.8.1", torch.__version__)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert card.turns == [list(TIMES_US)] * 3
+    assert card.records == {}
+    assert len(card.compiled) == len(set(card.compiled)) > 1
+
+
+def test_without_sparse_only_the_dense_pair_runs(card):
+    report = kirigemm("bench", *SHAPES, "--dtype", "fp16", "--json").json()
+    assert report["stamp"]["dtype"] == "fp16"
+    assert [summary["means"] for summary in report["summary"]] == [pytest.approx({"decode": 1.25, "mid": 1.25})]
+    assert card.turns == [["dense", "cublas"]] * 3
+
+
+def test_a_failing_peer_is_reported_and_the_rest_are_timed(card):
+    card.failing = "MatmulSearch"
+    outcome = kirigemm("bench", *SHAPES, "--sparse")
+    assert outcome.status == 0
+    assert "cuSPARSELt failed on 3x32x64: cusparseLtMatmulSearch failed" in outcome.stderr
+    assert "kirigemm 2:4 over cuBLAS" in outcome.stdout
+    assert "kirigemm 2:4 over cuSPARSELt" not in outcome.stdout
+
+
+def test_a_peer_that_fails_only_in_a_graph_is_singled_out(card, monkeypatch):
+    compare = timing.compare
+
+    def cannot_capture_cublas(contenders, *arguments):
+        if "cublas" in contenders:
+            raise RuntimeError("[/b] not while capturing\nand more")
+        return compare(contenders, *arguments)
+
+    monkeypatch.setattr(timing, "compare", cannot_capture_cublas)
+    (result,) = results(SHAPES[0], "--sparse")
+    assert result["failures"] == {"cublas": "[/b] not while capturing"}
+    assert list(result["times_us"]) == card.turns[-1] == ["dense", "sparse", "cusparselt"]
+
+
+@pytest.mark.parametrize("fault", [float("nan"), 0.1])
+def test_a_wrong_product_is_never_timed(fault, card, monkeypatch, tmp_path):
+    linear = ops.linear
+
+    def one_element_off(x, w, out):
+        linear(x, w, out=out)[-1, -1] += fault
+        return out
+
+    monkeypatch.setattr(ops, "linear", one_element_off)
+    outcome = kirigemm("bench", SHAPES[0], "--plot", tmp_path / "a.png")
+    assert outcome.status == 1
+    assert "kirigemm failed on 3x32x64: 1 of 96 elements differ" in outcome.stderr
+    assert card.turns == [["cublas"]]
+
+
+def test_an_interrupted_run_keeps_its_rows(card, monkeypatch, tmp_path):
+    compare = timing.compare
+
+    def interrupt_the_second(*arguments):
+        if card.turns:
+            raise KeyboardInterrupt
+        return compare(*arguments)
+
+    monkeypatch.setattr(timing, "compare", interrupt_the_second)
+    assert kirigemm("bench", *SHAPES, "--csv", tmp_path / "a.csv").status == 130
+    assert len(rows(tmp_path / "a.csv")) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("16x4096", "MxNxK"),
+        ("0x8x8", "empty"),
+        (f"{2**40}x8x8", "past the limit"),
+        ("--dtype int8", "bf16 and fp16"),
+        ("--csv absent/a.csv", "Cannot write"),
+        ("--csv .", "Cannot write"),
+        ("--plot a.doc", "picture format"),
+        ("--csv a.png --plot ./a.png", "same file"),
+    ],
+)
+def test_refuses_before_timing_anything(arguments, cause, card, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cause in kirigemm("bench", *arguments.split()).error()
+    assert (card.turns, list(tmp_path.iterdir())) == ([], [])
+
+
+def test_without_a_gpu_it_leaves_an_earlier_csv_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    (tmp_path / "a.csv").write_text("earlier")
+    assert "needs a GPU" in kirigemm("bench", "--csv", tmp_path / "a.csv").error(status=1)
+    assert (tmp_path / "a.csv").read_text() == "earlier"
+
+
+def test_the_other_shapes_stay_out_of_the_suites_means():
+    groups = list(suite.grouped(["suite", "other", "1x4096x4096"]).values())
+    assert [groups.count(group) for group in (*suite.REGIMES, "other")] == [24, 12, 12, 13]

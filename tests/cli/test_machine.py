@@ -1,0 +1,43 @@
+import json
+import sys
+
+import pytest
+from support.command import kirigemm
+from support.fake_gpu import FakeGpu
+
+from kirigemm import __version__, hardware
+
+INFO = (sys.executable, "-m", "kirigemm", "info")
+
+
+def test_gpus_lists_every_profile_with_its_evidence():
+    profiles = [hardware.profile(name) for name in hardware.profile_names()]
+    listed = kirigemm("gpus", "--json").json()
+    assert [(gpu["name"], gpu["evidence"]) for gpu in listed] == [(gpu.name, gpu.evidence) for gpu in profiles]
+    for line, gpu in zip(kirigemm("gpus").stdout.splitlines()[2:], profiles, strict=True):
+        assert line.startswith(gpu.name)
+        assert gpu.evidence in line
+
+
+def test_info_describes_each_card():
+    machine = FakeGpu(devices=2)
+    facts = json.loads(machine.run(*INFO, "--json").stdout)
+    assert [(device["arch"], device["profile"]) for device in facts["devices"]] == [("sm_90", "h200")] * 2
+    assert (facts["backend"], facts["missing"]) == ("cuda", {})
+    assert "132 SMs" in machine.run(*INFO).stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("machine", "what"), [(FakeGpu(vendor=None), "backend"), (FakeGpu(card="a100"), "device 0")])
+def test_info_says_what_is_missing_and_succeeds(machine, what):
+    reason = json.loads(machine.run(*INFO, "--json").stdout)["missing"][what]
+    assert reason in machine.run(*INFO, env={"KIRIGEMM_CACHE_DIR": "/[bold]cache"}).stdout
+
+
+def test_version_and_help():
+    assert kirigemm("--version").stdout == f"kirigemm {__version__}\n"
+    assert all(command in kirigemm().stdout for command in ("select", "explain", "gpus", "info", "bench"))
+    assert "x[M, K] @ w[N, K].T" in kirigemm("select", "--help").stdout
+
+
+def test_an_unknown_command_gives_one_line():
+    assert "'[/b]'" in kirigemm("[/b]").error()

@@ -1,0 +1,26 @@
+import pytest
+from support.command import kirigemm
+
+from kirigemm import sparse
+
+pytestmark = pytest.mark.gpu
+torch = pytest.importorskip("torch")
+
+
+def test_the_benchmark_checks_and_times_all_four():
+    report = kirigemm("bench", "3x512x1024", "200x512x1024", "--sparse", "--json").json()
+    assert [(result["failures"], len(result["times_us"])) for result in report["results"]] == [({}, 4)] * 2
+    assert not {"unknown", "unavailable"} & set(report["stamp"].values())
+
+
+@pytest.mark.parametrize("method", ["strip", "tile"])
+def test_cusparselt_prunes_as_well_as_we_do(method):
+    from kirigemm.bench import cusparselt
+
+    generator = torch.Generator("cuda").manual_seed(0)
+    weight = torch.randint(-20, 21, (128, 256), generator=generator, device="cuda").half()
+    with cusparselt.Plan(weight) as plan:
+        theirs = plan.prune(weight, method)
+    assert sparse.check(theirs)
+    # The two break ties differently, but must keep the same total magnitude.
+    assert theirs.double().abs().sum() == sparse.prune(weight, method=method).double().abs().sum()
