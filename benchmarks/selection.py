@@ -3,8 +3,8 @@
     pip install nvidia-matmul-heuristics
     python benchmarks/selection.py
 
-The peer's quickest query is the CUTLASS 3 target with no flags and one result. Both sides get ready-made problems,
-and take turns on the same random shapes, none of which either has seen before.
+The peer is asked for one result with no flags, for each of its targets, and the quickest target counts. All get
+ready-made problems, and take turns on batches of the same random shapes, none of which they have seen before.
 """
 
 import argparse
@@ -23,7 +23,9 @@ except ImportError:
     sys.exit("This benchmark needs its peer: pip install nvidia-matmul-heuristics")
 
 GPU = "h100-sxm"
-REPEATS = 200  # a repeated selection is too quick for the clock, so many are timed together
+TARGETS = ("GENERIC", "CUTLASS", "CUTLASS3", "TRITON")
+BATCH = 50
+REPEATS = 100  # a repeated selection is too quick for the clock, so many are timed together
 
 
 def new_shapes(count):
@@ -45,6 +47,25 @@ def time_us(function, *arguments, calls=1):
     return (time.perf_counter_ns() - start) / calls / 1000
 
 
+def peer(target):
+    """A function from a shape to the time of the peer's query for it."""
+    library = nvmmh.NvMatmulHeuristicsInterfaceEx(
+        nvmmh.NvMatmulHeuristicsTarget[target], gpu=nvmmh.NvMatmulHeuristicsNvidiaGpu.H100_SXM
+    )
+
+    def query(shape):
+        return library.makeNvMatmulHeuristicsProblem(*shape, nvmmh.NvMatmulHeuristicsMatmulLayout.NT_ROW_MAJOR)
+
+    if not library.get(query((64, 64, 64)), 1, "HSH"):
+        sys.exit(f"nvMatmulHeuristics gave no kernel for {target}, so its time would mean nothing.")
+    return lambda shape: time_us(library.get, query(shape), 1, "HSH")
+
+
+def ours(*, sparse=False, calls=1):
+    kg.select(kg.Problem(64, 64, 64, "fp16", sparse), GPU)  # loads the profile and the menu
+    return lambda shape: time_us(kg.select, kg.Problem(*shape, "fp16", sparse), GPU, calls=calls)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shapes", type=int, default=500, help="how many shapes to time")
@@ -52,31 +73,23 @@ def main():
     if not 1 <= count <= 100_000:
         parser.error("--shapes must be between 1 and 100,000")
 
-    peer = nvmmh.NvMatmulHeuristicsInterfaceEx(
-        nvmmh.NvMatmulHeuristicsTarget.CUTLASS3, gpu=nvmmh.NvMatmulHeuristicsNvidiaGpu.H100_SXM
-    )
-    layout = nvmmh.NvMatmulHeuristicsMatmulLayout.NT_ROW_MAJOR
-
-    def turn(shape):
-        query = peer.makeNvMatmulHeuristicsProblem(*shape, layout)
-        dense, sparse = kg.Problem(*shape, "fp16"), kg.Problem(*shape, "fp16", sparse=True)
-        return {
-            "nvMatmulHeuristics": time_us(peer.get, query, 1, "HSH"),
-            "kirigemm, a new shape": time_us(kg.select, dense, GPU),
-            "kirigemm, a new 2:4 shape": time_us(kg.select, sparse, GPU),
-            "kirigemm, a repeated shape": time_us(kg.select, dense, GPU, calls=REPEATS),
-        }
-
-    first, *shapes = new_shapes(count + 1)
-    turn(first)  # each side loads its tables once
-    if not peer.get(peer.makeNvMatmulHeuristicsProblem(*first, layout), 1, "HSH"):
-        sys.exit("nvMatmulHeuristics gave no kernel, so its time would mean nothing.")
-    turns = [turn(shape) for shape in shapes]
-    medians_us = {name: statistics.median(times[name] for times in turns) for name in turns[0]}
+    peers = {f"nvMatmulHeuristics, {target}": peer(target) for target in TARGETS}
+    contenders = {
+        **peers,
+        "kirigemm, a new shape": ours(),
+        "kirigemm, a repeated shape": ours(calls=REPEATS),
+        "kirigemm, a new 2:4 shape": ours(sparse=True),
+    }
+    shapes, times_us = new_shapes(count), {name: [] for name in contenders}
+    for start in range(0, count, BATCH):
+        for name, contender in contenders.items():
+            times_us[name] += map(contender, shapes[start : start + BATCH])
+    medians_us = {name: statistics.median(times) for name, times in times_us.items()}
+    quickest_us = min(medians_us[name] for name in peers)
 
     print(f"Median of {count} shapes on {GPU}, against nvMatmulHeuristics {version('nvidia-matmul-heuristics')}")
     for name, median_us in medians_us.items():
-        print(f"{name:28}{median_us:9.2f} us {median_us / medians_us['nvMatmulHeuristics']:8.1%}")
+        print(f"{name:30}{median_us:9.2f} us {median_us / quickest_us:8.1%}")
 
 
 if __name__ == "__main__":
