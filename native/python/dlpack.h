@@ -6,6 +6,7 @@
 namespace kirigemm::dlpack {
 
 constexpr uint32_t major_version = 1;
+constexpr int32_t device_cpu = 1;
 constexpr uint64_t flag_read_only = 1;
 
 struct Tensor {

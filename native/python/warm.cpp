@@ -171,7 +171,8 @@ class WarmCalls {
     reading.ends[slot] = empty ? 0 : tensor.address() + (last + 1) * (tensor.type_bits / 8);
     reading.device_type = tensor.device_type;
     reading.device_id = tensor.device_id;
-    return empty || tensor.data;
+    // A view of a freed storage has only its offset for an address. A GPU's memory lies far higher than most offsets.
+    return empty || tensor.address() > (tensor.device_type == dlpack::device_cpu ? 0 : UINT32_MAX);
   }
 
   bool is_plain_tensor(nb::handle object) const {

@@ -6,12 +6,10 @@ from typing import Any
 
 from kirigemm.dtypes import as_dtype
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError
-from kirigemm.kernels.sparsify.layout import compressed_shape
+from kirigemm.plan import ALIGNMENT_BYTES
 from kirigemm.problem import Problem
-from kirigemm.runtime.arrays import Array, contiguous_strides, describe
+from kirigemm.runtime.arrays import Array, describe
 from kirigemm.sparse import SparseMatrix
-
-_SPARSE_ALIGNMENT_BYTES = 16
 
 
 @dataclass(slots=True)
@@ -77,19 +75,10 @@ def _sparse_operand(matrix: SparseMatrix, name: str, k_axis: int) -> Operand:
             "With ws = compress(w), use linear(x, ws), matmul(x, ws.T) or matmul(ws, b); "
             "for the other direction, prune and compress w.T."
         )
-    data = describe(matrix.data, f"{name}.data")
-    # The kernel finds its way through these bytes by the shape alone, and a tensor can be resized in place.
-    expected = compressed_shape(matrix.shape[1 - k_axis], matrix.shape[k_axis])
-    if (data.shape, data.dtype) != (expected, "uint8") or not _is_contiguous(data):
-        raise InputError(f"{name}.data must be contiguous uint8{list(expected)}, as compress made it.")
-    if data.device is not None and data.address % _SPARSE_ALIGNMENT_BYTES:
-        raise InputError(f"{name}.data must start on a multiple of {_SPARSE_ALIGNMENT_BYTES} bytes. Pass a copy.")
+    data = matrix._checked_data()
+    if data.device is not None and data.address % ALIGNMENT_BYTES:
+        raise InputError(f"{name}.data must start on a multiple of {ALIGNMENT_BYTES} bytes. Pass a copy.")
     return Operand(name, data, matrix.shape, as_dtype(matrix.dtype).array_name, k_axis, matrix)
-
-
-def _is_contiguous(array: Array) -> bool:
-    dims = zip(array.shape, array.strides, contiguous_strides(array.shape), strict=True)
-    return 0 in array.shape or all(size == 1 or stride == packed for size, stride, packed in dims)
 
 
 def _check_pair(left: Operand, right: Operand) -> None:

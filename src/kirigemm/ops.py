@@ -1,6 +1,8 @@
 """The two multiplies, and the way that a call takes when it is not warm."""
 
 import math
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -22,7 +24,7 @@ def linear(x: Any, w: Any, *, out: Any = None, config: Config | None = None) -> 
     `out`, or into a new contiguous array. `config` forces a kernel in place of the model's choice.
     """
     y = _run_warm(x, w, out, config, True)
-    return _multiply(x, w, out, config, True) if y is None else y
+    return _general_way()(x, w, out, config, True) if y is None else y
 
 
 def matmul(a: Any, b: Any, *, out: Any = None, config: Config | None = None) -> Any:
@@ -31,7 +33,15 @@ def matmul(a: Any, b: Any, *, out: Any = None, config: Config | None = None) -> 
     The kernel reads `b` in place when it is the transpose of a row-major matrix, and otherwise through a copy.
     """
     y = _run_warm(a, b, out, config, False)
-    return _multiply(a, b, out, config, False) if y is None else y
+    return _general_way()(a, b, out, config, False) if y is None else y
+
+
+def _general_way() -> Callable[..., Any]:
+    # torch.compile would otherwise try to compile every Python function that a cold call runs, the model's included.
+    if "torch._dynamo" in sys.modules:
+        hidden: Callable[..., Any] = sys.modules["torch"].compiler.disable(_multiply)
+        return hidden
+    return _multiply
 
 
 def _multiply(a: object, b: object, out: object, config: Config | None, linear: bool) -> Any:

@@ -104,6 +104,7 @@ def use_the_real_kernels():
     many_threads(w)
     older_torch(x, w)
     forked_child(x, w)
+    under_torch_compile(x, w)
 
 
 def first_call_inside_a_capture(x, w):
@@ -143,6 +144,7 @@ def warm_calls_refuse_what_cold_ones_do(x, w):
     kg.linear(x, square, out=torch.empty_like(x))
     kg.linear(x, ws)
     gone.untyped_storage().resize_(0)
+    shifted_data = torch.cat([ws.data.new_zeros(1), ws.data.flatten()])[1:].view(ws.data.shape)
     count = len(launches())
     for call, message in (
         (lambda: kg.linear(x, square, out=x), "out overlaps x"),
@@ -161,6 +163,7 @@ def warm_calls_refuse_what_cold_ones_do(x, w):
         (lambda: kg.linear(x, w.half()), "one element type"),
         (lambda: kg.linear(x.half(), w.half().numpy()), "x is on cuda:1 but w is on cpu"),
         (lambda: kg.matmul(x, w), "Cannot multiply"),
+        (lambda: kg.linear(x, dataclasses.replace(ws, data=shifted_data)), "multiple of 16 bytes"),
         (lambda: kg.linear(x, ws.T), "sparse along dimension 0"),
         (lambda: kg.linear(x, dataclasses.replace(ws, dtype="fp16")), "one element type"),
         (lambda: kg.linear(x, dataclasses.replace(ws, shape=(72, 70))), "Cannot multiply"),
@@ -245,6 +248,15 @@ def forked_child(x, w):
                 refusals += "fork" in str(error)
         os._exit(refusals)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+
+
+def under_torch_compile(x, w):
+    """The call is a graph break, and none of its own code is captured."""
+    graphs, count = [], len(launches())
+    compiled = torch.compile(lambda x: kg.linear(x + 1, w) * 2, backend=lambda graph, _: graphs.append(graph) or graph)
+    warm.clear()
+    assert compiled(x).shape == compiled(x).shape == (15, 40)
+    assert (len(graphs), len(launches())) == (2, count + 2)
 
 
 def test_warm_calls_and_the_real_kernels_launches():

@@ -79,7 +79,7 @@ REFUSALS = [
     (lambda: kg.linear(X, WS.T), UnsupportedError, "w is 2:4 sparse along dimension 0"),
     (lambda: kg.matmul(X, WS), UnsupportedError, "b is 2:4 sparse along dimension 1"),
     (lambda: kg.matmul(WS.T, W), UnsupportedError, "a is 2:4 sparse along dimension 0"),
-    (lambda: kg.linear(X, resized()), InputError, "w.data must be contiguous uint8"),
+    (lambda: kg.linear(X, resized()), InputError, "data of a sparse matrix .* is contiguous uint8"),
 ]
 
 

@@ -1,5 +1,6 @@
 """The way of a call, on a card: layouts, streams, graphs, threads, fork, other libraries and memory."""
 
+import dataclasses
 import gc
 import itertools
 import subprocess
@@ -103,11 +104,12 @@ def test_runs_on_the_current_stream():
 @pytest.mark.parametrize("layout", ["contiguous", "shifted"])
 def test_graph_replays_with_eager_calls_between(layout):
     x, w, fresh = LAYOUTS[layout](integers(4, 7168)), integers(384, 7168), integers(1000, 4, 7168)
+    config = dataclasses.replace(kg.select(kg.Problem(4, 384, 7168)).config, split_k=8, multicast="none")
     graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
     results = []
     for graph in graphs:  # a cold call, and a warm one
         with torch.cuda.graph(graph):
-            results.append(kg.linear(x, w))
+            results.append(kg.linear(x, w, config=config))
     warm.clear()  # a graph needs no plan
     wrong = torch.zeros((), device="cuda")
     for turn, values in enumerate(fresh):
@@ -238,10 +240,15 @@ def test_takes_no_device_memory_beyond_the_output_and_keeps_no_operand():
     assert [reference() for reference in references] == [None] * 3
 
 
-def test_refuses_mixed_devices_and_overlap():
+def test_a_warm_call_refuses_mixed_devices_overlap_and_freed_memory():
     x, w = integers(72, 72), integers(72, 72, seed=1)
     kg.linear(x, w, out=torch.empty_like(x))
     with pytest.raises(kg.errors.InputError, match="out overlaps x"):
         kg.linear(x, w, out=x)
     with pytest.raises(kg.errors.InputError, match="cuda:0 but w is on cpu"):
         kg.linear(x, w.cpu())
+    rows = x[8:]
+    kg.linear(rows, w)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(kg.errors.UnsupportedError, match="x has no memory"):
+        kg.linear(rows, w)

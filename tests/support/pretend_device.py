@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from support.native_build import build
 
 import kirigemm as kg
 from kirigemm.dtypes import DTYPES, as_dtype
@@ -20,7 +21,6 @@ from kirigemm.kernels import hopper, staging
 from kirigemm.kernels.sparsify.layout import compressed_shape
 from kirigemm.launch import Launch, Pointer, Source
 from kirigemm.runtime import arrays
-from support.native_build import build
 
 _FIELDS = struct.Struct("10q")
 _STAND_IN = Source(
