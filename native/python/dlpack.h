@@ -22,7 +22,7 @@ struct Tensor {
   uintptr_t address() const { return reinterpret_cast<uintptr_t>(data) + byte_offset; }
 };
 
-// What a capsule named "dltensor_versioned" points to. One named "dltensor" points to a structure that starts with a Tensor.
+// What a capsule named "dltensor_versioned" points to. What one named "dltensor" points to starts with a Tensor.
 struct VersionedTensor {
   uint32_t major, minor;
   void* manager;

@@ -130,7 +130,7 @@ void make_launcher(Launcher* self, const Kernel& kernel, nb::handle launch, nb::
 void* as_address(nb::handle value) {
   uintptr_t address = 0;
   if (!nb::try_cast(value, address))
-    raise(failure(Code::invalid_argument, "a stream or an address is an unsigned integer, not ", nb::repr(value).c_str()));
+    raise(failure(Code::invalid_argument, "a stream or address is an unsigned integer, not ", nb::repr(value).c_str()));
   return reinterpret_cast<void*>(address);
 }
 

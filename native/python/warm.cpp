@@ -158,7 +158,8 @@ class WarmCalls {
     if (!view(object, tensor) || tensor.ndim > max_dims || !tensor.strides) return false;
     const bool aligned = tensor.address() % alignment_bytes == 0;
     reading.add(int64_t{tensor.device_type} << 32 | static_cast<uint32_t>(tensor.device_id));
-    reading.add(int64_t{tensor.type_lanes} << 32 | tensor.type_code << 24 | tensor.type_bits << 16 | tensor.ndim << 1 | aligned);
+    const int64_t type = int64_t{tensor.type_lanes} << 16 | tensor.type_code << 8 | tensor.type_bits;
+    reading.add(type << 16 | tensor.ndim << 1 | aligned);
     int64_t last = 0;
     bool empty = false;
     for (int dim = 0; dim < tensor.ndim; ++dim) {

@@ -227,7 +227,7 @@ def test_an_array_that_only_speaks_dlpack():
 
 
 def test_takes_no_device_memory_beyond_the_output_and_keeps_no_operand():
-    x, w, (_, ws) = integers(4, 7168), integers(384, 7168), sparse_pair(384, 7168, "cuda")
+    x, w, ws = integers(4, 7168), integers(384, 7168), sparse_pair(384, 7168, "cuda")[1]
     gc.collect()
     warm.clear()
     before = torch.cuda.memory_allocated()

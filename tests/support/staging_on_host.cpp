@@ -35,6 +35,7 @@ extern "C" void run(unsigned ctas, unsigned threads, Element* strided, Element* 
       makecontext(&contexts[thread], [] { staging_copy(strided_argument, packed_argument, layout), ++finished; }, 0);
     }
     for (finished = 0; finished < threads;)
-      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) swapcontext(&scheduler, running = &contexts[threadIdx.x]);
+      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
+        swapcontext(&scheduler, running = &contexts[threadIdx.x]);
   }
 }
