@@ -4,6 +4,7 @@ python benchmarks/host.py [--calls N] [--json]
 """
 
 import argparse
+import contextlib
 import json
 import os
 import random
@@ -12,9 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from subprocess import PIPE
 
 import torch
 from torch.nn import functional
@@ -30,6 +32,7 @@ FIRST_CALL = """
 import time, torch
 x, w = (torch.randn(rows, 4096, device="cuda", dtype=torch.bfloat16) for rows in (16, 4096))
 torch.cuda.synchronize()
+input()
 start = time.perf_counter()
 import kirigemm
 kirigemm.linear(x, w)
@@ -74,12 +77,18 @@ def warm_call() -> dict[str, float]:
     }
 
 
-def first_call() -> dict[str, float]:
-    """In a fresh process, from before `import kirigemm` until the result is there."""
+@contextlib.contextmanager
+def fresh_process() -> Iterator[subprocess.Popen[str]]:
+    """It imports torch while this process gets on, and then waits for a line."""
     with tempfile.TemporaryDirectory() as cache:
-        environment = {**os.environ, "KIRIGEMM_CACHE_DIR": cache}
-        output = subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=environment)
-    return {"16 x 4096 x 4096, empty cache, s": float(output)}
+        command, environment = [sys.executable, "-c", FIRST_CALL], {**os.environ, "KIRIGEMM_CACHE_DIR": cache}
+        with subprocess.Popen(command, env=environment, stdin=PIPE, stdout=PIPE, text=True) as process:
+            yield process
+
+
+def first_call(process: subprocess.Popen[str]) -> dict[str, float]:
+    """From before `import kirigemm` until the result is there."""
+    return {"16 x 4096 x 4096, empty cache, s": float(process.communicate("\n")[0])}
 
 
 def one_m_for_each_kernel(n: int, k: int, sparse: bool) -> list[int]:
@@ -128,7 +137,7 @@ def host_memory(calls: int) -> dict[str, float]:
         for call in range(done, checkpoint):
             kg.linear(inputs[call % MAX_M], w)
         if checkpoint == min(MAX_M, calls):
-            figures["a call with a new M, already selected, us"] = (time.perf_counter() - start) / checkpoint * 1e6
+            figures["a first call with a new M, us"] = (time.perf_counter() - start) / checkpoint * 1e6
         torch.cuda.synchronize()
         figures[f"growth after {checkpoint:,} calls, MiB"] = resident_mib() - start_mib
         done = checkpoint
@@ -142,20 +151,22 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA build of torch and a Hopper card.")
-    sections = {
-        "Host time of a warm call": warm_call,
-        "First call": first_call,
-        "Device memory beyond the output": device_memory,
-        "Kernels for one weight": kernels,
-        "Host memory, changing M": lambda: host_memory(options.calls),
-    }
     report: dict[str, object] = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
     if not options.json:
         print(f"{report['card']}, torch {report['torch']}")
-    for title, measure in sections.items():
-        report[title] = figures = measure()
-        if not options.json:
-            print(title, *(f"  {name:<44}{value:>10.4g}" for name, value in figures.items()), sep="\n", flush=True)
+    with fresh_process() as process:
+        # Only the count of kernels, which times nothing, runs beside the other process.
+        for title, measure in {
+            "Kernels for one weight": kernels,
+            "First call of a process": lambda: first_call(process),
+            "Host time of a warm call": warm_call,
+            "Device memory beyond the output": device_memory,
+            "Host memory, changing M": lambda: host_memory(options.calls),
+        }.items():
+            report[title] = figures = measure()
+            lines = (f"  {name:<44}{value:>10.4g}" for name, value in figures.items())
+            if not options.json:
+                print(title, *lines, sep="\n", flush=True)
     if options.json:
         print(json.dumps(report, indent=2))
 
