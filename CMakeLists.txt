@@ -14,12 +14,28 @@ add_library(core STATIC
   native/core/driver.cpp
   native/core/function.cpp
   native/core/image.cpp
+  native/core/memory.cpp
   native/core/module.cpp
   native/core/tensor_map.cpp
 )
 target_include_directories(core PUBLIC native)
 target_compile_options(core PUBLIC -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(mgpu SHARED
+  native/mgpu/devices.cpp
+  native/mgpu/errors.cpp
+  native/mgpu/memory.cpp
+  native/mgpu/modules.cpp
+  native/mgpu/streams.cpp
+  native/mgpu/tensor_maps.cpp
+)
+target_link_libraries(mgpu PRIVATE core)
+# It stays mapped because it registers exit and fork handlers. With no soname, a program linked to its path finds it.
+target_link_options(mgpu PRIVATE -Wl,-z,nodelete -Wl,--version-script=${PROJECT_SOURCE_DIR}/native/mgpu/exports.map)
+set_target_properties(mgpu PROPERTIES NO_SONAME ON)
+install(TARGETS mgpu LIBRARY DESTINATION kirigemm/lib)
+install(FILES native/mgpu/mgpu.h DESTINATION kirigemm/include)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
@@ -28,6 +44,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/python/devices.cpp
   native/python/dlpack.cpp
   native/python/launcher.cpp
+  native/python/objects.cpp
   native/python/warm.cpp
 )
 target_link_libraries(_native PRIVATE core)

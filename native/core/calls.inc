@@ -59,8 +59,6 @@ KG_CUDA(encode_tensor_map, cuTensorMapEncodeTiled, false, void*, int, uint32_t, 
 KG_HIP(hip_copy, hipMemcpyAsync, true, void*, const void*, size_t, int, void*)
 KG_HIP(device_set, hipSetDevice, true, int)
 KG_HIP(device_properties, hipGetDeviceProperties, true, hip::DeviceProperties*, int)
-KG_HIP(launch_cooperative, hipModuleLaunchCooperativeKernel, false, void*, unsigned, unsigned, unsigned, unsigned,
-       unsigned, unsigned, unsigned, void*, void**)
 
 #undef KG_BOTH
 #undef KG_CUDA

@@ -89,7 +89,7 @@ Status Device::make_current() {
   return driver_->context_set(context);
 }
 
-Status Scope::enter(Device& device) {
+Status Scope::enter(Device& device, bool stay_if_none) {
   KG_TRY(check_not_forked());
   device_ = &device;
   const Driver& driver = device.driver();
@@ -99,6 +99,7 @@ Status Scope::enter(Device& device) {
     KG_TRY(device.primary_context(wanted));
     KG_TRY(driver.context_current(&current));
     if (current == wanted) return {};
+    if (!current && stay_if_none) return driver.context_set(wanted);
     KG_TRY(driver.context_push(wanted));
   } else {
     KG_TRY(driver.device_current(&previous_ordinal_));

@@ -61,7 +61,8 @@ class Scope {
   Scope& operator=(const Scope&) = delete;
   ~Scope();
 
-  Status enter(Device& device);  // once per scope
+  // Once per scope. With `stay_if_none`, a thread that had no context keeps this one, and its later scopes are cheaper.
+  Status enter(Device& device, bool stay_if_none = false);
   Device& device() const { return *device_; }
   const Driver& driver() const { return device_->driver(); }
 

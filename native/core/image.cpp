@@ -2,6 +2,7 @@
 
 #include <elf.h>
 
+#include <cctype>
 #include <cstring>
 
 namespace kirigemm {
@@ -86,6 +87,16 @@ Status check_image(std::string_view image, Vendor vendor) {
     return failure(Code::invalid_argument, "the image is for ", for_cuda ? "NVIDIA" : "AMD",
                    " GPUs, but the back end is ", for_cuda ? "hip" : "cuda", " (KIRIGEMM_BACKEND chooses it)");
   return {};
+}
+
+bool may_hold_state(std::string_view image) {
+  auto has = [&](std::string_view part) { return image.find(part) != std::string_view::npos; };
+  if (begins(image, ELFMAG)) return has(".nv.global") || has(".data") || has(".bss");
+  if (begins(image, fatbin_magic) || begins(image, bundle_magic) || begins(image, "CCOB")) return true;
+  // In PTX an instruction's `.global` follows a letter, and a variable's does not.
+  for (size_t at = 0; (at = image.find(".global", at)) != std::string_view::npos; ++at)
+    if (at == 0 || !std::isalnum(static_cast<unsigned char>(image[at - 1]))) return true;
+  return false;
 }
 
 }  // namespace kirigemm

@@ -56,8 +56,6 @@ Status Module::function(std::string_view name, Function*& function) {
   FunctionInfo& info = found->info_;
   KG_TRY(driver.function_attribute(&info.max_threads, abi::function_max_threads, found->handle_));
   KG_TRY(driver.function_attribute(&info.static_smem_bytes, abi::function_static_smem, found->handle_));
-  KG_TRY(driver.function_attribute(&info.local_bytes, abi::function_local_bytes, found->handle_));
-  KG_TRY(driver.function_attribute(&info.registers, abi::function_registers, found->handle_));
   function = found.get();
   functions_.emplace(name, std::move(found));
   return {};

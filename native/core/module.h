@@ -28,7 +28,7 @@ struct LaunchShape {
 };
 
 struct FunctionInfo {
-  int max_threads = 0, static_smem_bytes = 0, local_bytes = 0, registers = 0;
+  int max_threads = 0, static_smem_bytes = 0;
 };
 
 // A kernel. It belongs to its module, and may be used from many threads at once.

@@ -1,4 +1,4 @@
-// Host versions of the kernels in tests/mgpu/programs and examples/, so that those programs can check their results.
+// Host versions of the kernels that the tests' programs and the examples launch, so that they can check their results.
 #include <algorithm>
 
 #include "fake.h"
@@ -37,6 +37,20 @@ Work host_version(const std::string& name, void** parameters, uint64_t threads, 
       require_device_memory(y, threads * sizeof *y);
       require_device_memory(z, threads * sizeof *z);
       for (uint64_t i = 0; i < threads; ++i) y[i] += a * x[i] + z[i];
+    };
+  if (name == "add_neighbour")
+    return [=, sums = memref<int32_t>(parameters, 0), terms = memref<int16_t>(parameters, 5)] {
+      require_device_memory(sums, threads * sizeof *sums);
+      require_device_memory(terms, threads * sizeof *terms);
+      if (smem_bytes < 60000) violation("add_neighbour was given too little shared memory");
+      for (uint64_t i = 0; i < threads; ++i) sums[i] += terms[i ^ 1] + (i ^ 1);
+    };
+  if (name == "fetch_rows")
+    return [=, map = parameter<float**>(parameters, 0), out = memref<float>(parameters, 1)] {
+      require_device_memory(map, 128);
+      require_device_memory(*map, threads * sizeof *out);
+      require_device_memory(out, threads * sizeof *out);
+      for (uint64_t i = 0; i < threads; ++i) out[i] = (*map)[i] + i / 128 % 2;
     };
   if (name == "scale_and_shift")
     return [x = parameter<float*>(parameters, 0), scale = parameter<float>(parameters, 1),

@@ -1,0 +1,2 @@
+// All that the fake HIP needs to find in a code object.
+extern "C" void scale_and_shift() {}
