@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import pytest
 from support.command import kirigemm
@@ -31,6 +32,13 @@ def test_info_describes_each_card():
 def test_info_says_what_is_missing_and_succeeds(machine, what):
     reason = json.loads(machine.run(*INFO, "--json").stdout)["missing"][what]
     assert reason in machine.run(*INFO, env={"KIRIGEMM_CACHE_DIR": "/[bold]cache"}).stdout
+
+
+def test_info_mgpu_prints_the_path_alone_and_touches_no_driver(fake_gpu):
+    run = fake_gpu.run(*INFO, "--mgpu")
+    library = Path(run.stdout.removesuffix("\n"))
+    assert (library.name, library.is_file(), run.stderr, run.calls()) == ("libmgpu.so", True, "", [])
+    assert kirigemm("info", "--mgpu", "--json").json() == {"mgpu": str(library)}
 
 
 def test_version_and_help():

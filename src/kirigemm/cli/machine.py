@@ -2,7 +2,9 @@
 
 import platform
 from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from kirigemm import __version__, hardware, jit, runtime, selection
 from kirigemm.cli.output import JsonFlag, print_json, print_table
@@ -26,16 +28,19 @@ def gpus(as_json: JsonFlag = False) -> None:
     )
 
 
-def info(as_json: JsonFlag = False) -> None:
+def info(
+    mgpu: Annotated[bool, typer.Option("--mgpu", help="Print the path of libmgpu.so, and nothing else.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
     """Show what this installation finds: compiler, cache and cards."""
-    facts = {
-        "kirigemm": __version__,
-        "python": platform.python_version(),
-        "cache": str(jit.cache_dir()),
-        **_installed(),
-    }
+    facts: dict[str, Any] = {"mgpu": str(runtime.mgpu_path())}
+    if not mgpu:
+        facts = {"kirigemm": __version__, "python": platform.python_version(), "cache": str(jit.cache_dir()), **facts}
+        facts |= _installed()
     if as_json:
         print_json(facts)
+    elif mgpu:
+        print(facts["mgpu"])
     else:
         _print_facts(facts)
 
