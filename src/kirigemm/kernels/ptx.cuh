@@ -25,6 +25,12 @@ INLINE u32 warp_uniform(u32 value) {
     return value;
 }
 
+// The same value, of which the compiler knows nothing.
+INLINE u32 opaque(u32 value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 INLINE void sync_threads(u32 barrier, u32 threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
@@ -112,27 +118,24 @@ INLINE void store_shared(u32 address, float first, float second) {
     asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second) : "memory");
 }
 
-// Stores 8 x 8 matrices of 16-bit elements. Lane 8i + r gives the address of row r of matrix i.
-INLINE void store_matrices(u32 address, const u32 (&words)[4], bool transpose) {
-    if (transpose)
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                     : "memory");
-    else
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                     : "memory");
+INLINE void store_shared_if(bool condition, u32 address, u32 value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.volatile.shared.u32 [%1], %2; }" ::"r"(u32(condition)),
+                 "r"(address), "r"(value)
+                 : "memory");
 }
 
-INLINE void store_matrices(u32 address, const u32 (&words)[2], bool transpose) {
-    if (transpose)
-        asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(words[0]),
-                     "r"(words[1])
-                     : "memory");
-    else
-        asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(words[0]),
-                     "r"(words[1])
-                     : "memory");
+// Stores 2 or 4 matrices of 8 x 8 16-bit elements. Lane 8i + r gives the address of row r of matrix i.
+template <u32 COUNT> INLINE void store_matrices(u32 address, const u32* words, bool transpose) {
+#define STMATRIX(form, registers, ...) \
+    asm volatile("stmatrix.sync.aligned.m8n8." form ".shared.b16 [%0], " registers ";" ::"r"(address), __VA_ARGS__ : "memory")
+    if constexpr (COUNT == 4) {
+        if (transpose) STMATRIX("x4.trans", "{%1, %2, %3, %4}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+        else STMATRIX("x4", "{%1, %2, %3, %4}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    } else {
+        if (transpose) STMATRIX("x2.trans", "{%1, %2}", "r"(words[0]), "r"(words[1]));
+        else STMATRIX("x2", "{%1, %2}", "r"(words[0]), "r"(words[1]));
+    }
+#undef STMATRIX
 }
 
 // Orders this thread's ordinary accesses to shared memory before those of TMA and wgmma.
@@ -164,54 +167,36 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
                  : "memory");
 }
 
-// ---- TMA. Coordinates run innermost first.
+// ---- TMA
 
-INLINE u64 cache_policy(bool evict_first) {
-    u64 first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-    return evict_first ? first : normal;
-}
+struct Coordinates {
+    u32 inner, middle, outer;
+};
+
+// L2 policies, as the hardware encodes them. `createpolicy` cannot make the default one: loads under its
+// "evict_normal" ran about a fifth slower.
+constexpr u64 DEFAULT_POLICY = 0x1000000000000000;
+constexpr u64 EVICT_FIRST = 0x12f0000000000000;
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-INLINE void tma_prefetch(const TensorMap& map, u32 inner, u32 outer, u64 policy) {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;" ::"l"(&map),
-                 "r"(inner), "r"(outer), "l"(policy)
-                 : "memory");
-}
-
-INLINE void tma_prefetch(const TensorMap& map, u32 inner, u32 middle, u32 outer, u64 policy) {
+INLINE void tma_prefetch(const TensorMap& map, Coordinates at, u64 policy) {
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map),
-                 "r"(inner), "r"(middle), "r"(outer), "l"(policy)
+                 "r"(at.inner), "r"(at.middle), "r"(at.outer), "l"(policy)
                  : "memory");
 }
 
 // With `to_pair`, the box and the barrier's byte count go to the same offsets in CTAs 0 and 1 of the cluster.
-INLINE void tma_load(u32 to, u32 barrier, bool to_pair, const TensorMap& map, u32 inner, u32 outer, u64 policy) {
-    if (to_pair)
-        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                     ".L2::cache_hint [%0], [%2, {%3, %4}], [%1], %6, %5;" ::"r"(to),
-                     "r"(barrier), "l"(&map), "r"(inner), "r"(outer), "l"(policy), "h"(u16(3))
-                     : "memory");
-    else
-        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                     ".L2::cache_hint [%0], [%2, {%3, %4}], [%1], %5;" ::"r"(to),
-                     "r"(barrier), "l"(&map), "r"(inner), "r"(outer), "l"(policy)
-                     : "memory");
-}
-
-INLINE void tma_load(u32 to, u32 barrier, bool to_pair, const TensorMap& map, u32 inner, u32 middle, u32 outer,
-                     u64 policy) {
+INLINE void tma_load(u32 to, u32 barrier, bool to_pair, const TensorMap& map, Coordinates at, u64 policy) {
     if (to_pair)
         asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                      ".L2::cache_hint [%0], [%2, {%3, %4, %5}], [%1], %7, %6;" ::"r"(to),
-                     "r"(barrier), "l"(&map), "r"(inner), "r"(middle), "r"(outer), "l"(policy), "h"(u16(3))
+                     "r"(barrier), "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer), "l"(policy), "h"(u16(3))
                      : "memory");
     else
         asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                      ".L2::cache_hint [%0], [%2, {%3, %4, %5}], [%1], %6;" ::"r"(to),
-                     "r"(barrier), "l"(&map), "r"(inner), "r"(middle), "r"(outer), "l"(policy)
+                     "r"(barrier), "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer), "l"(policy)
                      : "memory");
 }
 

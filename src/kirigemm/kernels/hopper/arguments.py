@@ -5,19 +5,21 @@ from kirigemm.errors import UnsupportedError
 from kirigemm.hardware import Gpu
 from kirigemm.kernels.hopper.config import Config, tile_of
 from kirigemm.kernels.hopper.source import pack_params, source
-from kirigemm.kernels.hopper.tile import BLOCK_K, SLAB_ROWS, Tile
+from kirigemm.kernels.hopper.tile import BLOCK_K, COMPRESSED_ROW_BYTES, SLAB_ROWS, Tile
 from kirigemm.kernels.sparsify import layout
 from kirigemm.launch import Launch, Pointer, TensorMap
 from kirigemm.problem import Problem
 
 _X, _W, _OUT = range(3)
 _SHARE_NONE, _SHARE_A, _SHARE_B = range(3)
-_COMPRESSED_ROW_BYTES = 512  # the longest row of 16-bit elements that a TMA box can have
 _MAX_CTAS = 2**31 - 1
 _MAX_TMA_STRIDE_BYTES = 2**40 - 16
 _UNUSED_MAP = bytes(128)
+_L2_PROMOTION_BYTES = 128
+# About what DRAM delivers between the last load of one kernel and the first of the next.
+_PREFETCH_BYTES = 5 * 2**20
 
-TUNING = {"prefetch": 12 << 20, "stream": 0, "early": 0, "promotion": 256, "tile": None}
+TUNING = {"tile": None}
 
 
 def launch(
@@ -37,8 +39,11 @@ def launch(
     """
     tile = TUNING["tile"] or tile_of(config, problem.sparse)
     m, n, k = problem.m, problem.n, problem.k
-    x_map = _dense_map(_X, m, k, x_stride, config.tile_m)
-    w_map = _compressed_map(n, k, tile) if problem.sparse else _dense_map(_W, n, k, w_stride, config.tile_n)
+    x_map = _dense_map(_X, m, k, x_stride, config.tile_m, tile.blocks)
+    if problem.sparse:
+        w_map = _compressed_map(n, k, tile)
+    else:
+        w_map = _dense_map(_W, n, k, w_stride, config.tile_n, tile.blocks)
 
     units_m = -(-m // (config.tile_m * (2 if config.multicast == "w" else 1)))
     units_n = -(-n // (config.tile_n * (2 if config.multicast == "x" else 1)))
@@ -55,11 +60,12 @@ def launch(
     ctas = cluster * (units if split > 1 else min(units, max(config.grid // cluster, 1)))
 
     n_is_inner = abs(out_strides[1]) <= abs(out_strides[0]) or m == 1
-    sizes, strides = ((n, m), out_strides[::-1]) if n_is_inner else ((m, n), out_strides)
+    sizes, strides = ((n, m), (out_strides[1], out_strides[0])) if n_is_inner else ((m, n), out_strides)
     a_is_inner = n_is_inner == config.swap
     out_map = _output_map(sizes, strides, tile, a_is_inner) if out_aligned else None
 
-    weight_block_bytes = tile.a_bytes if config.swap else tile.b_bytes
+    weight_step_bytes = tile.blocks * (tile.a_bytes if config.swap else tile.b_bytes)
+    prefetch_steps = round(_PREFETCH_BYTES / (max(ctas, gpu.sm_count // 2) * weight_step_bytes))
     params = pack_params(
         stride_inner=strides[0],
         stride_outer=strides[1],
@@ -76,9 +82,9 @@ def launch(
         stages=config.stages,
         split=split,
         share=share,
-        prefetch_blocks=TUNING["prefetch"] // (max(ctas, gpu.sm_count // 2) * weight_block_bytes),
-        stream_weights=TUNING["stream"],
-        early=TUNING["early"],
+        whole_blocks=k % BLOCK_K == 0,
+        prefetch_steps=min(prefetch_steps, steps // (4 * split)),
+        stream_weights=m < n and -(-m // config.tile_m) <= 2,
     )
     map_a, map_b = (w_map, x_map) if config.swap else (x_map, w_map)
     return Launch(
@@ -92,18 +98,23 @@ def launch(
     )
 
 
-def _dense_map(operand: int, rows: int, k: int, stride: int, tile_rows: int) -> TensorMap:
+def _dense_map(operand: int, rows: int, k: int, stride: int, tile_rows: int, blocks: int) -> TensorMap:
+    """One of the two views that `Operand` in gemm.cu describes."""
     stride_bytes = 2 * stride if rows > 1 else -(-k // 8) * 16  # a lone row's stride may be anything
-    return TensorMap(operand, 2, (k, rows), (stride_bytes,), (BLOCK_K, tile_rows), 128, TUNING["promotion"])
+    if k % BLOCK_K:
+        sizes, box = (k, rows, 1), (BLOCK_K, tile_rows, 1)
+    else:
+        sizes, box = (BLOCK_K, rows, k // BLOCK_K), (BLOCK_K, tile_rows, blocks)
+    return TensorMap(operand, 2, sizes, (stride_bytes, 2 * BLOCK_K), box, 128, _L2_PROMOTION_BYTES)
 
 
 def _compressed_map(n: int, k: int, tile: Tile) -> TensorMap:
     """The stored blocks are swizzled already, so they move as plain rows."""
     k_blocks, row_blocks, block_bytes = layout.compressed_shape(n, k)
-    row = _COMPRESSED_ROW_BYTES
+    row = COMPRESSED_ROW_BYTES
     sizes = (row // 2, row_blocks * block_bytes // row, k_blocks)
-    box = (row // 2, tile.a_bytes // row, 1)
-    return TensorMap(_W, 2, sizes, (row, row_blocks * block_bytes), box, 0, TUNING["promotion"])
+    box = (row // 2, tile.a_bytes // row, tile.blocks)
+    return TensorMap(_W, 2, sizes, (row, row_blocks * block_bytes), box, 0, _L2_PROMOTION_BYTES)
 
 
 def _output_map(sizes: tuple[int, int], strides: tuple[int, int], tile: Tile, a_is_inner: bool) -> TensorMap | None:

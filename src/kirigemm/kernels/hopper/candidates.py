@@ -14,7 +14,7 @@ from kirigemm.kernels.hopper.tile import BLOCK_K, SMEM_LIMIT_BYTES, Tile, menu
 
 Column = NDArray[np.float64]
 
-_SPLITS = (2, 3, 4, 6, 8, 16)
+_SPLITS = (2, 3, 4, 5, 6, 8, 12, 16)
 _MIN_MULTICAST_AREA = 64 * 64  # a smaller tile waits on DRAM or on barriers, never on L2
 
 

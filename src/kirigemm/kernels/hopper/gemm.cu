@@ -1,81 +1,94 @@
 // The Hopper product, dense or 2:4 sparse: out(a, b) = the sum over k of A[a, k] * B[b, k].
 //
-// A and B are wgmma's operands; the host decides which is the weight. One producer thread streams both through a ring
-// of stages with TMA, and each consumer warpgroup multiplies SLABS slabs of 64 rows of A by the whole tile of B.
-// The constants in capitals, `wgmma` and `pack` come from source.py.
+// A and B are wgmma's operands; the host decides which is the weight. Two producer threads, one for each, stream them
+// through a ring of stages with TMA. Each consumer warpgroup multiplies SLABS slabs of 64 rows of A by the tile of B.
+// A stage holds BLOCKS blocks of k from B, then as many from A.
+// The constants in capitals, `Params`, `wgmma` and `pack` come from source.py.
 
 #include "hopper/schedule.cuh"
 #include "hopper/pipeline.cuh"
-#include "hopper/epilogue.cuh"
+#include "hopper/store.cuh"
+#include "hopper/reduce.cuh"
 
-// ---- Producer
+// ---- Producers
 
-// Compressed A is a run of 512-byte rows for each block of k, so any run of slabs is one box.
-INLINE u32 compressed_row(u32 a) { return a / SLAB_ROWS * (SLAB_BYTES / 512); }
+// An operand as TMA sees it: k within a block, then rows, then blocks of k, so that one box fills a stage. If k ends
+// inside a block, that view would read past the row. The first dimension then spans all of k, and a box is one block.
+struct Operand {
+    const TensorMap& map;
+    bool is_a, whole_blocks;
 
-// Earlier kernels may still be writing the weights, so they cannot be loaded yet. They can be drawn into L2, which
-// stays coherent, and that keeps DRAM busy across the gap between two kernels.
-INLINE void prefetch_weights(const Params& p, const TensorMap& map_a, const TensorMap& map_b, Corner corner, Steps steps) {
-    const u64 policy = cache_policy(p.stream_weights);
-    const u32 end = min(steps.end * BLOCKS, steps.begin * BLOCKS + p.prefetch_blocks);
-#pragma unroll 1
-    for (u32 block = steps.begin * BLOCKS; block < end; ++block) {
-        if constexpr (SPARSE) tma_prefetch(map_a, 0, compressed_row(corner.a), block, policy);
-        else if (p.weights_on_a) tma_prefetch(map_a, block * BLOCK_K, corner.a, policy);
-        else tma_prefetch(map_b, block * BLOCK_K, corner.b, policy);
+    __device__ u32 boxes_per_stage() const { return whole_blocks ? 1 : BLOCKS; }
+    __device__ u32 block_bytes() const { return is_a ? A_BYTES : B_BYTES; }
+
+    // Compressed A is a run of plain rows for each block of k, so any run of slabs is one box.
+    __device__ u32 row(Corner corner) const {
+        return !is_a ? corner.b : SPARSE ? corner.a / SLAB_ROWS * COMPRESSED_ROWS_PER_SLAB : corner.a;
     }
-}
 
-INLINE void produce(const Params& p, const TensorMap& map_a, const TensorMap& map_b, u32 smem) {
-    const u64 policy_a = cache_policy(p.stream_weights && p.weights_on_a);
-    const u64 policy_b = cache_policy(p.stream_weights && !p.weights_on_a);
-    const bool share_a = p.share == SHARE_A, share_b = p.share == SHARE_B;
+    __device__ Coordinates at(u32 row, u32 block) const {
+        return {whole_blocks ? 0 : block * BLOCK_K, row, whole_blocks ? block : 0};
+    }
+};
+
+INLINE void produce(const Params& p, const TensorMap& map, bool is_a, u32 smem) {
+    const Operand operand{map, is_a, p.whole_blocks || (SPARSE && is_a)};
+    const bool is_weight = is_a == bool(p.weights_on_a), shared = p.share == (is_a ? SHARE_A : SHARE_B);
+    const u64 policy = is_weight && p.stream_weights ? EVICT_FIRST : DEFAULT_POLICY;
     const Steps steps = own_steps(p);
     Ring ring(smem, p.stages);
     u32 turn = cluster_rank();  // a pair takes turns to load the operand that it shares
+    u32 unit = cluster_index(), row = operand.row(corner_of(p, unit));
 
-    u32 unit = cluster_index();
-    Corner corner = corner_of(p, unit);
-    prefetch_weights(p, map_a, map_b, corner, steps);
+    // Earlier kernels may still be writing the weights, so they cannot be loaded yet. They can be drawn into L2,
+    // which stays coherent, and that keeps DRAM busy across the gap between two kernels.
+    const u32 prefetch_end = is_weight ? min(steps.end, steps.begin + p.prefetch_steps) * BLOCKS : 0;
+#pragma unroll 1
+    for (u32 block = steps.begin * BLOCKS; block < prefetch_end; block += operand.whole_blocks ? BLOCKS : 1)
+        tma_prefetch(map, operand.at(row, block), policy);
     wait_for_earlier_kernels();
-    if (p.early) let_next_kernel_start();
+
     while (true) {
 #pragma unroll 1
         for (u32 step = steps.begin; step < steps.end; ++step, ++turn, ring.advance()) {
-            ring.begin_filling();
+            ring.begin_filling(BLOCKS * operand.block_bytes());
+            if (shared && turn % 2) continue;
+            const u32 to = ring.stage() + (is_a ? BLOCKS * B_BYTES : 0);
 #pragma unroll
-            for (u32 i = 0; i < BLOCKS; ++i) {
-                const u32 block = step * BLOCKS + i, to = ring.stage() + i * BLOCK_BYTES;
-                if (!share_a || turn % 2) {
-                    if constexpr (SPARSE)
-                        tma_load(to + A_OFFSET, ring.full(), share_a, map_a, 0, compressed_row(corner.a), block, policy_a);
-                    else
-                        tma_load(to + A_OFFSET, ring.full(), share_a, map_a, block * BLOCK_K, corner.a, policy_a);
-                }
-                if (!share_b || turn % 2) tma_load(to, ring.full(), share_b, map_b, block * BLOCK_K, corner.b, policy_b);
-            }
+            for (u32 i = 0; i < BLOCKS; ++i)
+                if (i < operand.boxes_per_stage())
+                    tma_load(to + i * operand.block_bytes(), ring.full(), shared, map, operand.at(row, step * BLOCKS + i), policy);
         }
         unit += cluster_count();
         if (unit >= p.units) break;
-        corner = corner_of(p, unit);
+        row = operand.row(corner_of(p, unit));
     }
+    // Any sooner, and the next kernel's CTAs would crowd onto whichever SMs this one leaves idle.
     let_next_kernel_start();
     // The peer signals this CTA's barriers to the last, and they must still exist.
-    if (p.share != SHARE_NONE) ring.wait_until_drained();
+    if (shared) ring.wait_until_drained();
 }
 
 // ---- Consumers
 
+using Metadata = u32[BLOCKS][SLABS];
+
+// A multiply in flight may still read its metadata register, yet ptxas takes that to be free once it is issued.
+// A store that never happens, placed after the wait, keeps the register occupied until then.
+INLINE void hold_until_here(const Metadata& metadata, const Ring& ring) {
+#pragma unroll
+    for (u32 i = 0; i < BLOCKS * SLABS; ++i) store_shared_if(ring.stages == 0, ring.smem, metadata[i / SLABS][i % SLABS]);
+}
+
 // Starts the multiplies of one stage, as one group.
-INLINE void multiply_stage(Accumulators& acc, u32 stage, u32 warpgroup, bool accumulate) {
-    const u32 slabs = stage + A_OFFSET + warpgroup * SLABS * SLAB_BYTES;
-    u32 metadata[BLOCKS][SLABS] = {};
+INLINE void multiply_stage(Accumulators& acc, Metadata& metadata, u32 stage, u32 warpgroup, bool accumulate) {
+    const u32 slabs = stage + BLOCKS * B_BYTES + warpgroup * SLABS * SLAB_BYTES;
     if constexpr (SPARSE) {
 #pragma unroll
         for (u32 block = 0; block < BLOCKS; ++block)
 #pragma unroll
             for (u32 slab = 0; slab < SLABS; ++slab) {
-                const u32 words = slabs + block * BLOCK_BYTES + slab * SLAB_BYTES + METADATA_OFFSET;
+                const u32 words = slabs + block * A_BYTES + slab * SLAB_BYTES + METADATA_OFFSET;
                 // Past the matrix's edge TMA fills in zeros, which are not legal metadata. 0x44444444 is the least
                 // word that is.
                 metadata[block][slab] = max(load_shared_u32(words + threadIdx.x % 128 * 4), 0x44444444u);
@@ -91,8 +104,8 @@ INLINE void multiply_stage(Accumulators& acc, u32 stage, u32 warpgroup, bool acc
         for (u32 part = 0; part < PARTS; ++part)
 #pragma unroll
             for (u32 slab = 0; slab < SLABS; ++slab) {
-                const u64 a = matrix_descriptor<32 * PARTS>(a16 + (block * BLOCK_BYTES + slab * SLAB_BYTES + part * 32) / 16);
-                const u64 b = matrix_descriptor<128>(b16 + (block * BLOCK_BYTES + part * 128 / PARTS) / 16);
+                const u64 a = matrix_descriptor<32 * PARTS>(a16 + (block * A_BYTES + slab * SLAB_BYTES + part * 32) / 16);
+                const u64 b = matrix_descriptor<128>(b16 + (block * B_BYTES + part * 128 / PARTS) / 16);
                 const bool add = accumulate || block || part;
                 if (part % 2) wgmma<1>(acc[slab], a, b, metadata[block][slab], add);
                 else wgmma<0>(acc[slab], a, b, metadata[block][slab], add);
@@ -100,48 +113,54 @@ INLINE void multiply_stage(Accumulators& acc, u32 stage, u32 warpgroup, bool acc
     wgmma_commit();
 }
 
-INLINE void multiply_tile(Accumulators& acc, Ring& ring, const Releaser& releaser, Steps steps, u32 warpgroup) {
-    // A group in flight may still read its metadata registers, and ptxas would reuse them. So a sparse kernel lets
-    // each group finish, and the other warpgroups keep the tensor cores busy meanwhile.
-    static_assert(!(SPARSE && OVERLAP_STAGES));
+// A dense kernel keeps one group in flight while it starts the next. A sparse one lets each finish, which frees the
+// stage and the metadata registers sooner; its warpgroups cover each other's gaps.
+INLINE void multiply_tile(Accumulators& acc, Ring& ring, const Releaser& releaser, Steps steps, TileWriter& writer) {
     u32 step = steps.begin, previous = 0;
 #pragma unroll 1
     do {
         ring.wait_until_full();
-        multiply_stage(acc, ring.stage(), warpgroup, step != steps.begin);
-        wgmma_wait<OVERLAP_STAGES>();
-        if constexpr (OVERLAP_STAGES) releaser.release(previous, step != steps.begin);
-        else releaser.release(ring.slot, true);
+        Metadata metadata = {};
+        multiply_stage(acc, metadata, ring.stage(), writer.warpgroup, step != steps.begin);
+        if constexpr (!SPARSE) {
+            wgmma_wait<1>();
+            releaser.release(previous, step != steps.begin);
+        }
+        if (DEFER_STORES && writer.pending()) writer.store_round(acc);
+        if constexpr (SPARSE) {
+            wgmma_wait<0>();
+            releaser.release(ring.slot, true);
+            hold_until_here(metadata, ring);
+        }
         previous = ring.slot;
         ring.advance();
     } while (++step < steps.end);
-    if constexpr (OVERLAP_STAGES) {
+    if constexpr (!SPARSE) {
         wgmma_wait<0>();
         releaser.release(previous, true);
     }
 #pragma unroll
-    for (u32 slab = 0; slab < SLABS; ++slab)
-#pragma unroll
-        for (u32 i = 0; i < TILE_B / 2; ++i) pin(acc[slab][i]);
+    for (u32 i = 0; i < ACCUMULATORS; ++i) pin(accumulator(acc, i));
 }
 
 INLINE void consume(const Params& p, const Output& out, u32 smem, u32 warpgroup) {
     const Steps steps = own_steps(p);
     const Releaser releaser(smem, p.share != SHARE_NONE);
     Ring ring(smem, p.stages);
-    u32 buffer = 0;
+    TileWriter writer{p, out, smem, warpgroup};
     wait_for_earlier_kernels();
+#pragma unroll 1
     for (u32 unit = cluster_index(); unit < p.units; unit += cluster_count()) {
         const Corner corner = corner_of(p, unit);
         Accumulators acc;
-        multiply_tile(acc, ring, releaser, steps, warpgroup);
-        if (p.split > 1) {
-            reduce_tile(p, out, acc, corner, smem, warpgroup);
-            return;  // the partial sums overwrite the ring, so such a cluster is given one tile
-        }
-        store_tile(p, out, acc, corner, smem, warpgroup, buffer);
+        multiply_tile(acc, ring, releaser, steps, writer);
+        // The partial sums overwrite the ring, so such a cluster is given one tile.
+        if (p.split > 1) return reduce_tile(p, out, acc, corner, smem, warpgroup);
+        if constexpr (DEFER_STORES) writer.store_pending(acc);
+        writer.take(acc, corner);
+        if (unit + cluster_count() >= p.units) return writer.store_last_tile(acc);
+        if constexpr (!DEFER_STORES) writer.store_pending(acc);
     }
-    tma_wait_for_reads<0>();  // shared memory must outlive the stores that read it
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
@@ -162,7 +181,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
 
     if (warp >= CONSUMER_WARPS) {
         if constexpr (CONSUMER_REGISTERS != 0) shrink_registers<PRODUCER_REGISTERS>();
-        if (warp == CONSUMER_WARPS && elect_one()) produce(p, map_a, map_b, smem);
+        const bool is_a = warp == CONSUMER_WARPS;
+        if (warp < CONSUMER_WARPS + 2 && elect_one()) produce(p, is_a ? map_a : map_b, is_a, smem);
     } else {
         if constexpr (CONSUMER_REGISTERS != 0) grow_registers<CONSUMER_REGISTERS>();
         consume(p, Output{map_out, elements}, smem, warp / 4);

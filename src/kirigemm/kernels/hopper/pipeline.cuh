@@ -1,8 +1,8 @@
-// The ring of stages, and the barrier protocol between the producer and the consumers.
+// The ring of stages, and the barrier protocol between the producers and the consumers.
 //
-// Each slot has two barriers. "Full" completes when the producer has announced a stage and all its bytes have landed.
-// "Empty" completes when every consumer warp has released it; in a pair, the warps of both CTAs, since either
-// producer writes to both.
+// Each slot has two barriers. "Full" completes when both producers have announced their bytes and all have landed.
+// "Empty" completes when every consumer warp has released it; in a pair, the warps of both CTAs, since the loads of
+// either write to both.
 
 INLINE u32 full_barrier(u32 smem, u32 slot) { return smem + 16 * slot; }
 INLINE u32 empty_barrier(u32 smem, u32 slot) { return smem + 16 * slot + 8; }
@@ -16,20 +16,20 @@ struct Ring {
     // Called by one warp, a lane for each slot.
     static __device__ void initialise(u32 smem, u32 stages, bool paired) {
         if (threadIdx.x < stages) {
-            barrier_init(full_barrier(smem, threadIdx.x), 1);
+            barrier_init(full_barrier(smem, threadIdx.x), 2);
             barrier_init(empty_barrier(smem, threadIdx.x), CONSUMER_WARPS * (paired ? 2 : 1));
         }
         fence_barrier_init();
         fence_async_proxy();
     }
 
-    __device__ u32 stage() const { return smem + RING_OFFSET + slot * (BLOCKS * BLOCK_BYTES); }
+    __device__ u32 stage() const { return smem + RING_OFFSET + slot * STAGE_BYTES; }
     __device__ u32 full() const { return full_barrier(smem, slot); }
 
     // A fresh barrier counts as having completed the phase before its first, so the first lap does not wait.
-    __device__ void begin_filling() const {
+    __device__ void begin_filling(u32 bytes) const {
         barrier_wait(empty_barrier(smem, slot), parity ^ 1);
-        barrier_arrive_expecting(full(), BLOCKS * LOADED_BYTES);
+        barrier_arrive_expecting(full(), bytes);
     }
 
     __device__ void wait_until_full() const { barrier_wait(full(), parity); }

@@ -4,7 +4,7 @@ import functools
 import struct
 
 from kirigemm.dtypes import DType
-from kirigemm.kernels.hopper.tile import BARRIER_BYTES, BLOCK_K, SLAB_ROWS, Tile
+from kirigemm.kernels.hopper.tile import BARRIER_BYTES, BLOCK_K, COMPRESSED_ROW_BYTES, SLAB_ROWS, Tile
 from kirigemm.kernels.sparsify import layout
 from kirigemm.launch import Source, device_code
 
@@ -25,9 +25,9 @@ _PARAMS = {
     "stages": "u32",
     "split": "u32",
     "share": "u32",
-    "prefetch_blocks": "u32",
+    "whole_blocks": "u32",  # k is a multiple of the block
+    "prefetch_steps": "u32",
     "stream_weights": "u32",  # each weight is read once, so L2 should not keep it
-    "early": "u32",
 }
 _PACKER = struct.Struct("<" + "".join({"i64": "q", "u32": "I"}[kind] for kind in _PARAMS.values()))
 
@@ -53,12 +53,13 @@ def source(tile: Tile, dtype: DType) -> Source:
         "SLAB_ROWS": SLAB_ROWS,
         "SLAB_BYTES": tile.slab_bytes,
         "METADATA_OFFSET": layout.VALUES_BYTES,
+        "COMPRESSED_ROWS_PER_SLAB": layout.BLOCK_BYTES // COMPRESSED_ROW_BYTES,
         "BLOCK_K": BLOCK_K,
         "BLOCKS": tile.blocks,
-        "BLOCK_BYTES": tile.block_bytes,
-        "LOADED_BYTES": tile.a_bytes + tile.b_bytes,
-        "A_OFFSET": tile.b_bytes,
-        "OVERLAP_STAGES": tile.overlaps_stages,
+        "A_BYTES": tile.a_bytes,
+        "B_BYTES": tile.b_bytes,
+        "STAGE_BYTES": tile.stage_bytes,
+        "DEFER_STORES": tile.defers_stores,
         "STAGING_OFFSET": BARRIER_BYTES,
         "RING_OFFSET": tile.ring_offset_bytes,
         "ROUND": tile.round_columns,

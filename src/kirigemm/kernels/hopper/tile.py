@@ -7,6 +7,7 @@ from kirigemm.kernels.sparsify import layout
 
 SLAB_ROWS = layout.BLOCK_ROWS  # the rows of A in one wgmma
 BLOCK_K = layout.BLOCK_COLUMNS  # 128 bytes of a row, the width of the swizzle
+COMPRESSED_ROW_BYTES = 512  # the longest row of 16-bit elements that a TMA box can have
 MAX_STAGES = 32  # one warp initialises the barriers
 BARRIER_BYTES = 1024  # keeps what follows aligned for the swizzle
 
@@ -22,101 +23,102 @@ class Tile:
     columns: int
     sparse: bool
     force_blocks: int = 0
-    force_overlap: int = -1
+    force_defer: int = -1
 
-    @property
+    @functools.cached_property
     def slabs(self) -> int:
         """For each consumer warpgroup."""
         return 2 if self.rows == 256 else 1
 
-    @property
+    @functools.cached_property
     def warpgroups(self) -> int:
         return self.rows // SLAB_ROWS // self.slabs
 
-    @property
+    @functools.cached_property
     def accumulators(self) -> int:
         """Registers of each consumer thread."""
         return self.slabs * self.columns // 2
 
-    @property
+    @functools.cached_property
+    def defers_stores(self) -> bool:
+        """Whether there are registers to hold a finished tile, at 16 bits, while the next one is multiplied."""
+        if self.force_defer == 0: return False
+        return self.accumulators <= (64 if self.warpgroups == 3 else 128)
+
+    @functools.cached_property
     def register_split(self) -> tuple[int, int]:
         """Registers for a producer thread and a consumer thread; zeros if an even share is enough."""
-        return (40, 232) if self.accumulators >= 128 and self.warpgroups == 2 else (0, 0)
+        if self.warpgroups == 2 and self.accumulators >= 80:
+            return (40, 232)
+        return (40, 152) if self.warpgroups == 3 and self.accumulators >= 64 else (0, 0)
 
-    @property
+    @functools.cached_property
     def threads(self) -> int:
-        # Only a whole warpgroup can give its registers away.
-        return 128 * self.warpgroups + (128 if any(self.register_split) else 32)
+        # There are two producer warps, but only a whole warpgroup can give its registers away.
+        return 128 * self.warpgroups + (128 if any(self.register_split) else 64)
 
-    @property
+    @functools.cached_property
     def max_ctas_per_sm(self) -> int:
         fits = self.smem_bytes(3) <= SMEM_LIMIT_BYTES[2]
-        return 2 if fits and self.accumulators <= 64 and self.warpgroups <= 2 else 1
+        return 2 if fits and self.warpgroups <= 2 and self.warpgroups * self.accumulators <= 64 else 1
 
-    @property
+    @functools.cached_property
     def slab_bytes(self) -> int:
         return layout.BLOCK_BYTES if self.sparse else SLAB_ROWS * BLOCK_K * 2
 
-    @property
+    @functools.cached_property
     def a_bytes(self) -> int:
         """For one block of k, as is `b_bytes`."""
         return self.rows // SLAB_ROWS * self.slab_bytes
 
-    @property
+    @functools.cached_property
     def b_bytes(self) -> int:
         return self.columns * BLOCK_K * 2
 
-    @property
-    def block_bytes(self) -> int:
-        return -(-(self.a_bytes + self.b_bytes) // 1024) * 1024
-
-    @property
+    @functools.cached_property
     def blocks(self) -> int:
         """Blocks of k in a stage. A small block is multiplied in less time than its barriers take."""
-        return self.force_blocks or (2 if self.block_bytes <= 17 * 1024 else 1)
+        limit_kib = 34 if self.sparse and self.columns >= 64 else 16
+        return self.force_blocks or (2 if self.a_bytes + self.b_bytes <= limit_kib * 1024 else 1)
 
-    @property
+    @functools.cached_property
     def stage_bytes(self) -> int:
-        return self.blocks * self.block_bytes
+        return -(-self.blocks * (self.a_bytes + self.b_bytes) // 1024) * 1024
 
-    @property
-    def overlaps_stages(self) -> bool:
-        """Whether a warpgroup starts a stage's multiplies before those of the last have finished."""
-        return not self.sparse if self.force_overlap < 0 else bool(self.force_overlap)
-
-    @property
+    @functools.cached_property
     def round_columns(self) -> int:
         """Columns of a slab that one TMA store takes."""
         widths = (64, 32, 16, 8) if self.accumulators >= 128 and self._spare_bytes >= 16384 else (32, 16, 8)
         return next(width for width in widths if self.columns % width == 0)
 
-    @property
+    @functools.cached_property
     def buffer_bytes(self) -> int:
         return SLAB_ROWS * self.round_columns * 2
 
-    @property
+    @functools.cached_property
     def buffers(self) -> int:
         """Output buffers of each warpgroup. Large tiles get what the stages leave over."""
         room_bytes = self._spare_bytes if self.accumulators > 64 else 8192
         return min(room_bytes // self.buffer_bytes, self.slabs * self.columns // self.round_columns)
 
-    @property
+    @functools.cached_property
     def _spare_bytes(self) -> int:
         """For each warpgroup, at least 8 KiB."""
         least = 8192 * self.warpgroups
         return (least + (SMEM_LIMIT_BYTES[1] - BARRIER_BYTES - least) % self.stage_bytes) // self.warpgroups
 
-    @property
+    @functools.cached_property
     def ring_offset_bytes(self) -> int:
         return BARRIER_BYTES + self.warpgroups * self.buffers * self.buffer_bytes
 
-    @property
+    @functools.cached_property
     def partial_pitches(self) -> tuple[int, int]:
         """Floats in a line of split-K's partial tile, along A and along B, padded so that no banks conflict."""
         return (self.rows + 4, self.columns + 8)
 
     def smem_bytes(self, stages: int, split: bool = False) -> int:
-        ring_end = self.ring_offset_bytes + stages * self.stage_bytes
+        """The last tile's output passes through the ring, and split-K's partial tile through the buffers too."""
+        ring_end = self.ring_offset_bytes + max(stages * self.stage_bytes, 2 * self.rows * self.columns)
         along_a, along_b = self.partial_pitches
         partial_end = BARRIER_BYTES + 4 * max(along_a * self.columns, along_b * self.rows)
         return max(ring_end, partial_end) if split else ring_end
@@ -127,16 +129,16 @@ class Tile:
 
 # Columns by rows. Each menu has at most 24 tiles, which bounds the kernels that one weight can ever need.
 _DENSE = {
-    64: (8, 16, 32, 64, 96, 128, 256),
-    128: (8, 16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256),
+    64: (8, 16, 32, 48, 64, 80, 96, 112, 128),
+    128: (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256),
     192: (64, 128, 192),
-    256: (16, 32, 64, 128, 160, 192),
+    256: (16, 64, 96, 112, 128, 160, 192),
 }
 _SPARSE = {
-    64: (8, 16, 32, 64, 96, 128, 256),
-    128: (8, 16, 32, 64, 96, 128, 160, 192, 224, 256),
-    192: (16, 64, 128, 192),
-    256: (8, 16, 32, 64, 96, 128, 160, 192),
+    64: (8, 16, 32, 48, 64, 96, 128),
+    128: (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256),
+    192: (16, 64, 96, 128, 160, 192),
+    256: (16, 32, 64, 96, 128, 160, 192),
 }
 
 

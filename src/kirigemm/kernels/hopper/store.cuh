@@ -1,0 +1,145 @@
+// From accumulators to the output.
+//
+// The output is seen as lines of elements: "inner" runs along a line and "outer" across lines. A_IS_INNER says which
+// operand's rows run along a line. In a warp's 16 rows of a slab, lane 4g + q holds accumulator i at
+// row g + 8 (i / 2 % 2) and column 8 (i / 4) + 2q + i % 2.
+
+using Accumulators = float[SLABS][TILE_B / 2];
+constexpr u32 ACCUMULATORS = SLABS * TILE_B / 2;
+
+INLINE float& accumulator(Accumulators& acc, u32 i) { return acc[i / (TILE_B / 2)][i % (TILE_B / 2)]; }
+INLINE u32 packed(Accumulators& acc, u32 pair) { return pack(accumulator(acc, 2 * pair), accumulator(acc, 2 * pair + 1)); }
+
+struct Output {
+    const TensorMap& map;  // valid only if `out_aligned`
+    u16* elements;
+};
+
+INLINE u16* element_at(const Params& p, const Output& out, u32 inner, u32 outer) {
+    return out.elements + inner * p.stride_inner + outer * p.stride_outer;
+}
+
+// ---- Whole tiles leave in rounds of one slab by ROUND columns, through swizzled buffers that the warpgroup owns.
+
+constexpr u32 ROUNDS_PER_SLAB = TILE_B / ROUND, ROUNDS = SLABS * ROUNDS_PER_SLAB;
+constexpr u32 MATRICES = ROUND == 8 ? 2 : 4;  // of 8 x 8 elements, in one stmatrix
+
+// Where TMA expects an element, in a box whose lines are `line` elements long and swizzled at that width.
+INLINE u32 swizzled(u32 line, u32 inner, u32 outer) {
+    const u32 offset = (outer * line + inner) * 2;
+    return offset ^ (offset / 128 & (line / 8 - 1)) * 16;
+}
+
+// The line of a matrix that this thread addresses in a round's first stmatrix.
+INLINE u32 first_matrix_line(bool a_is_inner) {
+    const u32 matrix = threadIdx.x / 8 % MATRICES, line = threadIdx.x % 8;
+    const u32 a = threadIdx.x % 128 / 32 * 16 + matrix % 2 * 8, b = matrix / 2 * 8;
+    return a_is_inner ? swizzled(SLAB_ROWS, a, b + line) : swizzled(ROUND, b, a + line);
+}
+
+// A warpgroup's finished tile, on its way out. With DEFER_STORES it waits in registers, and leaves a round at a time
+// between the multiplies of the next tile. Without, it leaves straight from the accumulators.
+struct TileWriter {
+    const Params& p;
+    const Output& out;
+    const u32 smem, warpgroup;
+    u32 held[ACCUMULATORS / 2];
+    Corner corner;
+    u32 next_round = ROUNDS, next_buffer = 0;
+
+    __device__ void take(Accumulators& acc, Corner tile) {
+        if constexpr (DEFER_STORES) {
+#pragma unroll
+            for (u32 i = 0; i < ACCUMULATORS / 2; ++i) held[i] = packed(acc, i);
+        }
+        corner = tile;
+        next_round = 0;
+    }
+
+    __device__ bool pending() const { return next_round < ROUNDS; }
+
+    __device__ __forceinline__ void store_round(Accumulators& acc) {
+        const bool leader = threadIdx.x % 128 == 0;
+        const u32 buffer = smem + STAGING_OFFSET + (warpgroup * BUFFERS + next_buffer) * BUFFER_BYTES;
+        if (++next_buffer == BUFFERS) next_buffer = 0;
+        const u32 line = buffer + first_matrix_line(p.a_is_inner);
+        if (leader) tma_wait_for_reads<BUFFERS - 1>();
+        sync_warpgroup();
+        // Registers can be indexed only by constants, so this part is spelled out for each round, in a way that the
+        // compiler cannot fold back into an index.
+#pragma unroll
+        for (u32 round = 0; round < ROUNDS; ++round)
+            if (round == opaque(next_round)) fill(line, round, acc);
+        fence_async_proxy();
+        sync_warpgroup();
+        if (!p.out_aligned) copy_out(buffer, next_round);
+        else if (leader) send(buffer, next_round);
+        ++next_round;
+    }
+
+    __device__ __forceinline__ void store_pending(Accumulators& acc) {
+#pragma unroll 1
+        while (pending()) store_round(acc);
+    }
+
+    // Nothing hides the last tile's stores. But the ring is now free, so no round has to wait for a buffer.
+    __device__ __forceinline__ void store_last_tile(Accumulators& acc) {
+        constexpr u32 BATCH = 4;  // rounds between barriers, one for each warp to send
+        const u32 buffers = smem + RING_OFFSET + warpgroup * ROUNDS * BUFFER_BYTES;
+        const u32 line = buffers + first_matrix_line(p.a_is_inner);
+        sync_threads(1, CONSUMER_THREADS);
+#pragma unroll
+        for (u32 first = 0; first < ROUNDS; first += BATCH) {
+#pragma unroll
+            for (u32 round = first; round < first + BATCH; ++round)
+                if (round < ROUNDS) fill(line + round * BUFFER_BYTES, round, acc);
+            fence_async_proxy();
+            sync_warpgroup();
+            const u32 own = first + threadIdx.x / 32 % 4;
+            if (p.out_aligned && own < ROUNDS && threadIdx.x % 32 == 0) send(buffers + own * BUFFER_BYTES, own);
+        }
+#pragma unroll 1
+        for (u32 round = 0; !p.out_aligned && round < ROUNDS; ++round) copy_out(buffers + round * BUFFER_BYTES, round);
+        tma_wait_for_reads<0>();  // shared memory must outlive the stores that read it
+    }
+
+    __device__ void sync_warpgroup() const { sync_threads(2 + warpgroup, 128); }
+
+    // A step across lines keeps the swizzle as it is; a step along a line passes through its exclusive or.
+    __device__ __forceinline__ void fill(u32 first_line, u32 round, Accumulators& acc) const {
+#pragma unroll
+        for (u32 column = 0; column < ROUND; column += 4 * MATRICES) {
+            const u32 line = p.a_is_inner ? first_line + column * SLAB_ROWS * 2 : first_line ^ column * 2;
+            u32 words[MATRICES];
+#pragma unroll
+            for (u32 i = 0; i < MATRICES; ++i) {
+                const u32 pair = (round * ROUND + column) / 4 + i;
+                if constexpr (DEFER_STORES) words[i] = held[pair];
+                else words[i] = packed(acc, pair);
+            }
+            store_matrices<MATRICES>(line, words, p.a_is_inner);
+        }
+    }
+
+    __device__ Corner corner_of_round(u32 round) const {
+        return {corner.a + (warpgroup * SLABS + round / ROUNDS_PER_SLAB) * SLAB_ROWS, corner.b + round % ROUNDS_PER_SLAB * ROUND};
+    }
+
+    __device__ void send(u32 buffer, u32 round) const {
+        const auto [a, b] = corner_of_round(round);
+        tma_store(out.map, p.a_is_inner ? a : b, p.a_is_inner ? b : a, buffer);
+    }
+
+    // For an output whose address or strides TMA cannot take.
+    __device__ void copy_out(u32 buffer, u32 round) const {
+        const auto [a, b] = corner_of_round(round);
+        const u32 line = p.a_is_inner ? SLAB_ROWS : ROUND;
+#pragma unroll 1
+        for (u32 i = threadIdx.x % 128; i < SLAB_ROWS * ROUND; i += 128) {
+            const u32 along = i & (line - 1), across = p.a_is_inner ? i / SLAB_ROWS : i / ROUND;
+            const u32 inner = along + (p.a_is_inner ? a : b), outer = across + (p.a_is_inner ? b : a);
+            if (inner < p.size_inner && outer < p.size_outer)
+                *element_at(p, out, inner, outer) = load_shared_u16(buffer + swizzled(line, along, across));
+        }
+    }
+};
