@@ -76,6 +76,7 @@ struct Handles {
   std::unordered_map<void*, OpenModule> modules;
   std::unordered_map<void*, std::shared_ptr<Kernel>> kernels;
   std::list<std::shared_ptr<Image>> spares;  // the newest first
+  std::atomic<uint64_t> unloads{0};
 };
 
 std::shared_ptr<Image> take_spare(std::string_view bytes, int optimization_level) {
@@ -112,6 +113,7 @@ Status close_module(void* handle) {
   std::unique_lock lock(handles.mutex);
   auto closed = handles.modules.extract(handle);
   if (!closed) return bad_handle("module", handle);
+  ++handles.unloads;
   for (const auto& [name, function] : closed.mapped().functions) handles.kernels.erase(function);
   std::shared_ptr<Image> image = std::move(closed.mapped().image);
   if (image->reusable()) {
@@ -152,16 +154,26 @@ Status find_function(void* module, const char* name, void*& handle) {
   return {};
 }
 
-std::shared_ptr<Kernel> find_kernel(void* handle) {
+// Locks are a large part of a launch's cost, so a thread remembers its last kernel until some module is unloaded.
+Kernel* find_kernel(void* handle) {
+  struct Last {
+    void* handle;
+    Kernel* kernel;
+    uint64_t unloads;
+  };
+  static thread_local Last last{};
   Handles& handles = the<Handles>();
-  std::lock_guard lock(handles.mutex);
-  const auto found = handles.kernels.find(handle);
-  return found == handles.kernels.end() ? nullptr : found->second;
+  if (last.handle != handle || last.unloads != handles.unloads.load(std::memory_order_acquire)) {
+    std::lock_guard lock(handles.mutex);
+    const auto found = handles.kernels.find(handle);
+    last = {handle, found == handles.kernels.end() ? nullptr : found->second.get(), handles.unloads};
+  }
+  return last.kernel;
 }
 
 void launch(const char* call, void* handle, const LaunchShape& shape, void* stream, void** parameters, void** extra) {
   attempt(call, [&] {
-    const std::shared_ptr<Kernel> kernel = find_kernel(handle);
+    Kernel* const kernel = find_kernel(handle);
     if (!kernel) return bad_handle("function", handle);
     Scope scope;
     Function* function = nullptr;

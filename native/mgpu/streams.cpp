@@ -17,8 +17,10 @@ constexpr size_t streams_per_device = 128;
 class Streams {
  public:
   struct Use {
-    Device* device = nullptr;  // null for a stream that is not ours
-    uint64_t holders = 0;
+    Device* const device;
+    std::atomic<uint64_t> holders{0};
+
+    explicit Use(Device* owner) : device(owner) {}
   };
 
   Status take(const Scope& scope, void*& stream) {
@@ -33,8 +35,7 @@ class Streams {
     } else {
       stream = pool.all[pool.turn++ % streams_per_device];
     }
-    Use& use = uses_[stream];
-    use = {&scope.device(), use.holders + 1};
+    ++uses_.try_emplace(stream, &scope.device()).first->second.holders;
     return {};
   }
 
@@ -46,10 +47,15 @@ class Streams {
     return {};
   }
 
-  Use find(void* stream) {
-    std::lock_guard lock(mutex_);
-    const auto found = uses_.find(stream);
-    return found == uses_.end() ? Use{} : found->second;
+  // Null for a stream that is not ours. No entry ever goes, so a thread's last one can be used again without the lock.
+  const Use* find(void* stream) {
+    static thread_local const std::pair<void* const, Use>* last = nullptr;
+    if (!last || last->first != stream) {
+      std::lock_guard lock(mutex_);
+      const auto found = uses_.find(stream);
+      last = found == uses_.end() ? nullptr : &*found;
+    }
+    return last ? &last->second : nullptr;
   }
 
  private:
@@ -99,7 +105,7 @@ Status record_mark(void* stream, std::shared_ptr<Mark>& mark) {
 }
 
 // When async.execute yields a launch's token, MLIR 19 to 22 pass its stream wherever an event belongs.
-bool is_stream(void* handle) { return the<Streams>().find(handle).device != nullptr; }
+bool is_stream(void* handle) { return the<Streams>().find(handle) != nullptr; }
 
 Status synchronize_stream(void* stream) {
   Scope scope;
@@ -110,9 +116,10 @@ Status synchronize_stream(void* stream) {
 }  // namespace
 
 Status device_of_stream(void* stream, Device*& device) {
-  const Streams::Use use = stream ? the<Streams>().find(stream) : Streams::Use{};
-  device = use.device;
-  if (device) return use.holders > 0 ? Status{} : bad_handle("stream", stream);
+  if (const Streams::Use* use = stream ? the<Streams>().find(stream) : nullptr) {
+    device = use->device;
+    return use->holders > 0 ? Status{} : bad_handle("stream", stream);
+  }
   // 1 is the vendors' name for the legacy stream; any other odd handle is one of our events, functions or modules.
   const auto bits = reinterpret_cast<uintptr_t>(stream);
   return bits > 1 && bits % 2 == 1 ? bad_handle("stream", stream) : default_device(device);

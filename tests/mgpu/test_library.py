@@ -28,7 +28,7 @@ def test_the_header_is_installed_and_is_c():
 @both_vendors
 def test_bad_calls_are_refused(vendor):
     run = FakeGpu(vendor).python(scenarios.bad_calls_are_refused, vendor)
-    assert len(run.launches) == 1
+    assert len(run.launches) == 2
     assert "libmgpu: mgpuLaunchKernel: the function is null\n" in run.stderr
     assert vendor == "hip" or "CUDA_ERROR_INVALID_PTX (218) on sm_90:\nptxas fatal" in run.stderr
 

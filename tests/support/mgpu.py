@@ -141,8 +141,13 @@ def bad_calls_are_refused(vendor: str = "cuda") -> None:
         mgpu.EventCreate(),
     )
     x = mgpu.ones(stream)
-    mgpu.ModuleUnload(old_module)
+    mgpu.StreamSynchronize(stream)
+    mgpu.launch(old_function, x, old_stream)
+    mgpu.StreamSynchronize(old_stream)
     mgpu.StreamDestroy(old_stream)
+    mgpu.refuses((lambda: mgpu.launch(old_function, x, old_stream), "the stream is no longer valid"))
+    mgpu.ModuleUnload(old_module)
+    mgpu.refuses((lambda: mgpu.launch(old_function, x, stream), "the function is no longer valid"))
     mgpu.EventDestroy(old_event)
     errors_before = mgpu.ErrorCount()
     cut = image("hip")[:-8]
@@ -158,9 +163,7 @@ def bad_calls_are_refused(vendor: str = "cuda") -> None:
         (lambda: mgpu.ModuleGetFunction(module, None), "the name is null"),
         (lambda: mgpu.ModuleGetFunction(module, b"absent"), "no kernel named 'absent'.*(NOT_FOUND|NotFound)"),
         (lambda: mgpu.launch(None, x, stream), "^mgpuLaunchKernel: the function is null"),
-        (lambda: mgpu.launch(old_function, x, stream), "the function is no longer valid"),
         (lambda: mgpu.launch(module, x, stream), "the function is no longer valid"),
-        (lambda: mgpu.launch(function, x, old_stream), "the stream is no longer valid"),
         (lambda: mgpu.launch(function, x, event), "the stream is no longer valid"),
         (lambda: mgpu.launch(function, x, stream, grid=(2**32 + 1, 1, 1)), "grid 4294967297 x 1 x 1 is beyond"),
         (lambda: mgpu.launch(function, x, stream, grid=(1, 2**30, 1), block=(1, 32, 1)), "grid 1 x 1073741824 x 1"),
@@ -207,7 +210,7 @@ def bad_calls_are_refused(vendor: str = "cuda") -> None:
     assert mgpu.ErrorCount() == errors_before + len(cases)
 
     mgpu.launch(function, x, stream)
-    assert mgpu.values(x, stream) == {3}
+    assert mgpu.values(x, stream) == {7}
     assert (mgpu.MemFree(x, stream), mgpu.TakeError()) == (0, None)
 
 
