@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from kirigemm.errors import InputError
 from kirigemm.problem import Problem
 
+import random
+
 Shape = tuple[int, int, int]
 
 # (n, k): Llama 3 8B's fused QKV, attention output, fused gate and up, and down; then Llama 3 70B's QKV and down.
@@ -57,3 +59,14 @@ def _shape(word: str) -> Shape:
     if problem.flops == 0:
         raise InputError(f"The shape {word} is empty, so there is nothing to time.")
     return problem.m, problem.n, problem.k
+
+
+def random_shapes(count: int, seed: int) -> list[Shape]:
+    """Log-uniform sizes: m in 1..16,384, and n and k in 128..32,768, in multiples of 128 (half), 64 or 8."""
+    generator = random.Random(seed)
+    shapes = []
+    for _ in range(count):
+        step = (128, 128, 64, 8)[int(4 * generator.random())]
+        m, n, k = (2 ** (low + (high - low) * generator.random()) for low, high in ((0, 14), (7, 15), (7, 15)))
+        shapes.append((round(m), step * round(n / step), step * round(k / step)))
+    return shapes

@@ -57,6 +57,11 @@ def compare(
     }
 
 
+def stream() -> Any:
+    """The stream that is current whenever `compare` calls a contender."""
+    return _fixtures(torch.cuda.current_device())[0]
+
+
 def _event() -> Any:
     return torch.cuda.Event(enable_timing=True)
 

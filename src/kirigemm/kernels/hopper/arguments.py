@@ -19,8 +19,6 @@ _L2_PROMOTION_BYTES = 128
 # About what DRAM delivers between the last load of one kernel and the first of the next.
 _PREFETCH_BYTES = 5 * 2**20
 
-TUNING = {"tile": None}
-
 
 def launch(
     problem: Problem,
@@ -37,13 +35,10 @@ def launch(
     Strides are in elements. The addresses and row strides of x and w must be multiples of 16 bytes. The output may
     lie in any way; `out_aligned` says whether its address is such a multiple.
     """
-    tile = TUNING["tile"] or tile_of(config, problem.sparse)
+    tile = tile_of(config, problem.sparse)
     m, n, k = problem.m, problem.n, problem.k
-    x_map = _dense_map(_X, m, k, x_stride, config.tile_m, tile.blocks)
-    if problem.sparse:
-        w_map = _compressed_map(n, k, tile)
-    else:
-        w_map = _dense_map(_W, n, k, w_stride, config.tile_n, tile.blocks)
+    x_map = _dense_map(_X, m, k, x_stride, config.tile_m)
+    w_map = _compressed_map(n, k, tile) if problem.sparse else _dense_map(_W, n, k, w_stride, config.tile_n)
 
     units_m = -(-m // (config.tile_m * (2 if config.multicast == "w" else 1)))
     units_n = -(-n // (config.tile_n * (2 if config.multicast == "x" else 1)))
@@ -66,6 +61,7 @@ def launch(
 
     weight_step_bytes = tile.blocks * (tile.a_bytes if config.swap else tile.b_bytes)
     prefetch_steps = round(_PREFETCH_BYTES / (max(ctas, gpu.sm_count // 2) * weight_step_bytes))
+    streams_weights = m < n and m <= 2 * config.tile_m  # each weight is read by one tile, or by two side by side
     params = pack_params(
         stride_inner=strides[0],
         stride_outer=strides[1],
@@ -82,9 +78,8 @@ def launch(
         stages=config.stages,
         split=split,
         share=share,
-        whole_blocks=k % BLOCK_K == 0,
-        prefetch_steps=min(prefetch_steps, steps // (4 * split)),
-        stream_weights=m < n and -(-m // config.tile_m) <= 2,
+        prefetch_steps=min(prefetch_steps, steps // (4 * split)) if streams_weights else 0,
+        stream_weights=streams_weights,
     )
     map_a, map_b = (w_map, x_map) if config.swap else (x_map, w_map)
     return Launch(
@@ -98,14 +93,10 @@ def launch(
     )
 
 
-def _dense_map(operand: int, rows: int, k: int, stride: int, tile_rows: int, blocks: int) -> TensorMap:
-    """One of the two views that `Operand` in gemm.cu describes."""
+def _dense_map(operand: int, rows: int, k: int, stride: int, tile_rows: int) -> TensorMap:
+    """The third dimension is idle. It lets one instruction serve this map and a compressed one."""
     stride_bytes = 2 * stride if rows > 1 else -(-k // 8) * 16  # a lone row's stride may be anything
-    if k % BLOCK_K:
-        sizes, box = (k, rows, 1), (BLOCK_K, tile_rows, 1)
-    else:
-        sizes, box = (BLOCK_K, rows, k // BLOCK_K), (BLOCK_K, tile_rows, blocks)
-    return TensorMap(operand, 2, sizes, (stride_bytes, 2 * BLOCK_K), box, 128, _L2_PROMOTION_BYTES)
+    return TensorMap(operand, 2, (k, rows, 1), (stride_bytes,) * 2, (BLOCK_K, tile_rows, 1), 128, _L2_PROMOTION_BYTES)
 
 
 def _compressed_map(n: int, k: int, tile: Tile) -> TensorMap:

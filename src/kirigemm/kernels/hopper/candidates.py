@@ -14,7 +14,7 @@ from kirigemm.kernels.hopper.tile import BLOCK_K, SMEM_LIMIT_BYTES, Tile, menu
 
 Column = NDArray[np.float64]
 
-_SPLITS = (2, 3, 4, 5, 6, 8, 12, 16)
+_SPLITS = (2, 3, 4, 6, 8, 16)
 _MIN_MULTICAST_AREA = 64 * 64  # a smaller tile waits on DRAM or on barriers, never on L2
 
 
@@ -76,6 +76,10 @@ class Candidate:
             return "the card cannot hold a cluster of that size"
         if m <= self.smaller[0] or n <= self.smaller[1]:
             return "a smaller tile covers as much of the output"
+        if self.tile_m >= max(2 * m, 128) or self.tile_n >= max(2 * n, 256):
+            return "half of the tile or more would be padding"
+        if self.tile_m * self.tile_n > 128 * 64 and 4 * units * self.cluster < gpu.sm_count:
+            return "so large a tile leaves most of the card idle"
         if self.split_k > 1:
             if k <= self.step_k * (2 * self.split_k - 1):
                 return "k is too short to give each CTA of the split two stages"
@@ -85,7 +89,9 @@ class Candidate:
             return "there is no second tile to share a multicast with"
         narrow = (self.tile_m < 64 and units_m > 2) or (self.tile_n < 64 and units_n > 2)
         small = self.tile_m * self.tile_n < 128 * 96 and min(m, n) > 256
-        if (narrow and units > 2 * resident) or (small and units > 6 * resident):
+        if (narrow and units > gpu.cluster_capacity[self.cluster - 1] * 2) or (
+            small and units * self.cluster > 6 * gpu.sm_count
+        ):
             return "a larger tile fills the card and loads less"
         return None
 
@@ -95,7 +101,10 @@ class Candidate:
         units = units_m * units_n
         # The fewest clusters that need no more waves: each then has as much to do, and more bandwidth to do it with.
         running = -(-units // -(-units // self.resident_clusters(gpu)))
-        if self.swap:
+        if running == units and self.multicast != "none":
+            # In one wave, neighbouring pairs do best to share the operand that is not multicast.
+            group = 1 if (self.multicast == "w") == self.swap else (units_m if self.swap else units_n)
+        elif self.swap:
             group = _band_width(running, units_n, units_m, self.unit_n * self.tile.slab_bytes / 8192 / self.unit_m)
         else:
             group = _band_width(running, units_m, units_n, self.unit_m / self.unit_n)
@@ -129,7 +138,7 @@ def column(sparse: bool, value: Callable[[Candidate], float]) -> Column:
 
 
 def _uses(tile: Tile) -> Iterator[Candidate]:
-    for swap in (True,) if tile.sparse else (True, False):
+    for swap in (True,) if tile.sparse or tile.columns < 16 else (True, False):
         for ctas_per_sm in range(1, tile.max_ctas_per_sm + 1):
             yield Candidate(tile, swap, ctas_per_sm, 1, "none")
             if tile.rows * tile.columns >= _MIN_MULTICAST_AREA:

@@ -12,27 +12,26 @@
 
 // ---- Producers
 
-// An operand as TMA sees it: k within a block, then rows, then blocks of k, so that one box fills a stage. If k ends
-// inside a block, that view would read past the row. The first dimension then spans all of k, and a box is one block.
+// An operand as TMA sees it. A dense one is k by rows, and a box is one block of k. A compressed one is a run of plain
+// rows for each block of k, so a box can be a whole stage.
 struct Operand {
-    const TensorMap& map;
-    bool is_a, whole_blocks;
+    bool is_a;
 
-    __device__ u32 boxes_per_stage() const { return whole_blocks ? 1 : BLOCKS; }
+    __device__ bool compressed() const { return SPARSE && is_a; }
+    __device__ u32 blocks_per_box() const { return compressed() ? BLOCKS : 1; }
     __device__ u32 block_bytes() const { return is_a ? A_BYTES : B_BYTES; }
 
-    // Compressed A is a run of plain rows for each block of k, so any run of slabs is one box.
     __device__ u32 row(Corner corner) const {
-        return !is_a ? corner.b : SPARSE ? corner.a / SLAB_ROWS * COMPRESSED_ROWS_PER_SLAB : corner.a;
+        return compressed() ? corner.a / SLAB_ROWS * COMPRESSED_ROWS_PER_SLAB : is_a ? corner.a : corner.b;
     }
 
     __device__ Coordinates at(u32 row, u32 block) const {
-        return {whole_blocks ? 0 : block * BLOCK_K, row, whole_blocks ? block : 0};
+        return compressed() ? Coordinates{0, row, block} : Coordinates{block * BLOCK_K, row, 0};
     }
 };
 
 INLINE void produce(const Params& p, const TensorMap& map, bool is_a, u32 smem) {
-    const Operand operand{map, is_a, p.whole_blocks || (SPARSE && is_a)};
+    const Operand operand{is_a};
     const bool is_weight = is_a == bool(p.weights_on_a), shared = p.share == (is_a ? SHARE_A : SHARE_B);
     const u64 policy = is_weight && p.stream_weights ? EVICT_FIRST : DEFAULT_POLICY;
     const Steps steps = own_steps(p);
@@ -44,7 +43,7 @@ INLINE void produce(const Params& p, const TensorMap& map, bool is_a, u32 smem) 
     // which stays coherent, and that keeps DRAM busy across the gap between two kernels.
     const u32 prefetch_end = is_weight ? min(steps.end, steps.begin + p.prefetch_steps) * BLOCKS : 0;
 #pragma unroll 1
-    for (u32 block = steps.begin * BLOCKS; block < prefetch_end; block += operand.whole_blocks ? BLOCKS : 1)
+    for (u32 block = steps.begin * BLOCKS; block < prefetch_end; block += operand.blocks_per_box())
         tma_prefetch(map, operand.at(row, block), policy);
     wait_for_earlier_kernels();
 
@@ -56,7 +55,7 @@ INLINE void produce(const Params& p, const TensorMap& map, bool is_a, u32 smem) 
             const u32 to = ring.stage() + (is_a ? BLOCKS * B_BYTES : 0);
 #pragma unroll
             for (u32 i = 0; i < BLOCKS; ++i)
-                if (i < operand.boxes_per_stage())
+                if (i == 0 || !operand.compressed())
                     tma_load(to + i * operand.block_bytes(), ring.full(), shared, map, operand.at(row, step * BLOCKS + i), policy);
         }
         unit += cluster_count();

@@ -1,9 +1,11 @@
 """The source of one kernel: the tile's constants, its one wgmma instruction and its parameters, ahead of gemm.cu."""
 
 import functools
+import hashlib
+import re
 import struct
 
-from kirigemm.dtypes import DType
+from kirigemm.dtypes import BF16, DType
 from kirigemm.kernels.hopper.tile import BARRIER_BYTES, BLOCK_K, COMPRESSED_ROW_BYTES, SLAB_ROWS, Tile
 from kirigemm.kernels.sparsify import layout
 from kirigemm.launch import Source, device_code
@@ -25,7 +27,6 @@ _PARAMS = {
     "stages": "u32",
     "split": "u32",
     "share": "u32",
-    "whole_blocks": "u32",  # k is a multiple of the block
     "prefetch_steps": "u32",
     "stream_weights": "u32",  # each weight is read once, so L2 should not keep it
 }
@@ -80,6 +81,12 @@ def source(tile: Tile, dtype: DType) -> Source:
         device_code("hopper/gemm.cu"),
     ]
     return Source(entry, "\n".join(lines), "sm_90a")
+
+
+def kernel_hash(tile: Tile) -> str:
+    """Names the code that a timing was taken on. Comments and spacing do not count."""
+    code = re.sub(r"//.*|\s", "", source(tile, BF16).text)
+    return hashlib.sha256(code.encode()).hexdigest()[:12]
 
 
 def _wgmma(tile: Tile, dtype: DType) -> str:

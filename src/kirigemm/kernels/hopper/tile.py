@@ -22,8 +22,9 @@ class Tile:
     rows: int
     columns: int
     sparse: bool
-    force_blocks: int = 0
-    force_defer: int = -1
+
+    def __str__(self) -> str:
+        return f"{'sparse' if self.sparse else 'dense'} {self.rows}x{self.columns}"
 
     @functools.cached_property
     def slabs(self) -> int:
@@ -42,7 +43,6 @@ class Tile:
     @functools.cached_property
     def defers_stores(self) -> bool:
         """Whether there are registers to hold a finished tile, at 16 bits, while the next one is multiplied."""
-        if self.force_defer == 0: return False
         return self.accumulators <= (64 if self.warpgroups == 3 else 128)
 
     @functools.cached_property
@@ -79,7 +79,7 @@ class Tile:
     def blocks(self) -> int:
         """Blocks of k in a stage. A small block is multiplied in less time than its barriers take."""
         limit_kib = 34 if self.sparse and self.columns >= 64 else 16
-        return self.force_blocks or (2 if self.a_bytes + self.b_bytes <= limit_kib * 1024 else 1)
+        return 2 if self.a_bytes + self.b_bytes <= limit_kib * 1024 else 1
 
     @functools.cached_property
     def stage_bytes(self) -> int:
@@ -131,7 +131,7 @@ class Tile:
 _DENSE = {
     64: (8, 16, 32, 48, 64, 80, 96, 112, 128),
     128: (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256),
-    192: (64, 128, 192),
+    192: (64, 128, 176, 192),
     256: (16, 64, 96, 112, 128, 160, 192),
 }
 _SPARSE = {

@@ -1,0 +1,95 @@
+"""Forced configs and guarded operands for the Hopper kernel. Run as a script, it is the sanitizer's workload."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+import kirigemm as kg
+from kirigemm import hardware, jit
+from kirigemm.dtypes import as_dtype
+from kirigemm.kernels.hopper.candidates import candidates
+from kirigemm.kernels.hopper.source import source
+from kirigemm.kernels.hopper.tile import menu
+
+GUARD = 7.0
+OUT_LAYOUTS = ("rows", "columns", "unaligned")
+
+
+def compile_menu(sparse, dtype):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda tile: jit.cubin(source(tile, as_dtype(dtype)), "sm_90"), menu(sparse).values()))
+
+
+def every_config(m, n, sparse):
+    """Each candidate, whether or not the model would rank it for this shape."""
+    return [candidate.config(m, n, hardware.profile("h200")) for candidate in candidates(sparse)]
+
+
+def crowded(config):
+    """The config with few CTAs, the shortest ring and uneven bands, so that each CTA takes many tiles and laps."""
+    return dataclasses.replace(config, grid=4, stages=2, group=2)
+
+
+def operands(m, n, k, sparse, dtype, *, integers):
+    """x, the weight to multiply by and its dense form. NaN lies beyond every edge of x and of a dense weight."""
+    generator = torch.Generator("cuda").manual_seed(m + n + k)
+
+    def matrix(rows):
+        if integers:
+            values = torch.randint(-2, 3, (rows, k), generator=generator, device="cuda")
+        else:
+            values = torch.randn(rows, k, generator=generator, device="cuda")
+        frame = torch.full((rows + 2, -(-k // 8) * 8 + 16), torch.nan, dtype=dtype, device="cuda")
+        return frame[1:-1, 8 : 8 + k].copy_(values)
+
+    x, w = matrix(m), matrix(n)
+    if not sparse:
+        return x, w, w
+    w = kg.sparse.prune(w, scores=torch.rand(n, k, generator=generator, device="cuda"))
+    return x, kg.sparse.compress(w), w
+
+
+class GuardedOutput:
+    """An [m, n] view in the middle of a larger buffer."""
+
+    def __init__(self, m, n, dtype, layout):
+        rows, columns = (n, m) if layout == "columns" else (m, n)
+        margin = 3 if layout == "unaligned" else 8
+        self.frame = torch.full((rows + 16, columns + 2 * margin), GUARD, dtype=dtype, device="cuda")
+        self.inside = self.frame[8:-8, margin:-margin]
+        self.out = self.inside.T if layout == "columns" else self.inside
+
+    def multiply(self, x, w, config):
+        """The product, written over NaN. Fails if anything outside it changed."""
+        self.inside.fill_(torch.nan)
+        product = kg.linear(x, w, out=self.out, config=config).clone()
+        self.inside.fill_(GUARD)
+        assert bool((self.frame == GUARD).all()), f"{config} wrote outside its output"
+        return product
+
+
+def inexact_configs(m, n, k, sparse, dtype, layout, configs):
+    x, w, dense = operands(m, n, k, sparse, dtype, integers=True)
+    expected = (x.double() @ dense.double().T).to(dtype)
+    output = GuardedOutput(m, n, dtype, layout)
+    return [str(config) for config in configs if not torch.equal(output.multiply(x, w, config), expected)]
+
+
+def _sanitizer_workload():
+    """Every kernel under each use of a cluster, with the output's layouts and both orientations taken in turn."""
+    m, n, k = 264, 520, 712
+    for sparse in (False, True):
+        configs = {
+            (config.tile_m, config.tile_n, config.swap, config.multicast, config.split_k): crowded(config)
+            for config in every_config(m, n, sparse)
+            if config.split_k <= 3
+        }
+        for index, layout in enumerate(OUT_LAYOUTS):
+            share = list(configs.values())[index :: len(OUT_LAYOUTS)]
+            assert not inexact_configs(m, n, k, sparse, torch.bfloat16, layout, share)
+        print(len(configs), "configs ran")
+
+
+if __name__ == "__main__":
+    _sanitizer_workload()
