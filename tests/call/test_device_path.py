@@ -176,13 +176,13 @@ def warm_calls_refuse_what_cold_ones_do(x, w):
 
 
 def forced_config(x, w):
-    config = kg.select(kg.Problem(15, 40, 72)).config
-    for stages in (2, 3):
-        kg.linear(x, w, config=dataclasses.replace(config, stages=stages))
+    config = kg.Config(tile_m=16, tile_n=64, swap=True, stages=3)
+    for ctas_per_sm in (2, 1):
+        kg.linear(x, w, config=dataclasses.replace(config, ctas_per_sm=ctas_per_sm))
     with only_warm():
-        kg.linear(x, w, config=dataclasses.replace(config, stages=2))
-    two, three, two_again = (launch["smem_bytes"] for launch in launches()[-3:])
-    assert two == two_again < three
+        kg.linear(x, w, config=dataclasses.replace(config, ctas_per_sm=2))
+    two, one, two_again = (launch["smem_bytes"] for launch in launches()[-3:])
+    assert two == two_again < one
     with pytest.raises(InputError, match="no 7x"):
         kg.linear(x, w, config=dataclasses.replace(config, tile_m=7))
     with pytest.raises(InputTypeError, match="config must be"):

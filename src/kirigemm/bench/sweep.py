@@ -23,7 +23,7 @@ from kirigemm.kernels.hopper.tile import menu
 from kirigemm.model import timings
 from kirigemm.problem import Problem
 
-_FINALISTS = 10
+_FINALISTS = 8
 
 
 def time_configs(problem: Problem, top: int | None, device: int) -> dict[hopper.Config, float]:
@@ -51,7 +51,7 @@ def time_configs(problem: Problem, top: int | None, device: int) -> dict[hopper.
 
     fastest = sorted(screened, key=screened.__getitem__)[:_FINALISTS]
     finalists = {config: call for config, call in contenders.items() if config in fastest or config == pick}
-    final = timing.compare(finalists, len(weights), expected_us, turns=6, turn_us=600)
+    final = timing.compare(finalists, len(weights), expected_us, turns=6, turn_us=500)
     # The two passes ran at different clocks, and a short graph's start weighs more on each call.
     scale = statistics.median(final[config] / screened[config] for config in final)
     return {config: final.get(config, us * scale) for config, us in screened.items()}

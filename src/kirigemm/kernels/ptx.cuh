@@ -200,15 +200,15 @@ INLINE void tma_load(u32 to, u32 barrier, bool to_pair, const TensorMap& map, Co
                      : "memory");
 }
 
-// Each store is a bulk group of its own.
 INLINE void tma_store(const TensorMap& map, u32 inner, u32 outer, u32 from) {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-                 "cp.async.bulk.commit_group;" ::"l"(&map),
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
                  "r"(inner), "r"(outer), "r"(from)
                  : "memory");
 }
 
-// Waits until all but this thread's last PENDING stores have read their shared memory.
+INLINE void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's last PENDING groups of stores have read their shared memory.
 template <u32 PENDING> INLINE void tma_wait_for_reads() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }

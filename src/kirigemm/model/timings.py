@@ -15,21 +15,7 @@ from kirigemm.kernels.hopper import Config
 from kirigemm.problem import Problem
 
 _FORMAT, _VERSION = "kirigemm timings", 1
-_COLUMNS = (
-    "m",
-    "n",
-    "k",
-    "sparse",
-    "tile_m",
-    "tile_n",
-    "swap",
-    "stages",
-    "split_k",
-    "multicast",
-    "grid",
-    "group",
-    "us",
-)
+_COLUMNS = ("m", "n", "k", "sparse", *(field.name for field in dataclasses.fields(Config)), "us")
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """From a problem and a config to a launch."""
 
+import math
+
 from kirigemm.dtypes import as_dtype
 from kirigemm.errors import UnsupportedError
 from kirigemm.hardware import Gpu
 from kirigemm.kernels.hopper.config import Config, tile_of
 from kirigemm.kernels.hopper.source import pack_params, source
-from kirigemm.kernels.hopper.tile import BLOCK_K, COMPRESSED_ROW_BYTES, SLAB_ROWS, Tile
+from kirigemm.kernels.hopper.tile import BLOCK_K, COMPRESSED_ROW_BYTES, SLAB_ROWS, SMEM_LIMIT_BYTES, Tile
 from kirigemm.kernels.sparsify import layout
 from kirigemm.launch import Launch, Pointer, TensorMap
 from kirigemm.problem import Problem
@@ -44,7 +46,8 @@ def launch(
     units_n = -(-n // (config.tile_n * (2 if config.multicast == "x" else 1)))
     units_a, units_b = (units_n, units_m) if config.swap else (units_m, units_n)
     units = units_a * units_b
-    steps = -(-k // (BLOCK_K * tile.blocks))
+    blocks = -(-k // BLOCK_K)
+    steps = -(-blocks // tile.blocks)
     split = min(config.split_k, steps)
     if config.multicast == "none":
         share, cluster = _SHARE_NONE, split
@@ -59,8 +62,11 @@ def launch(
     a_is_inner = n_is_inner == config.swap
     out_map = _output_map(sizes, strides, tile, a_is_inner) if out_aligned else None
 
-    weight_step_bytes = tile.blocks * (tile.a_bytes if config.swap else tile.b_bytes)
-    prefetch_steps = round(_PREFETCH_BYTES / (max(ctas, gpu.sm_count // 2) * weight_step_bytes))
+    map_a, map_b = (w_map, x_map) if config.swap else (x_map, w_map)
+    size_a, size_b = (n, m) if config.swap else (m, n)
+    if problem.sparse:
+        size_a += -size_a % SLAB_ROWS
+    prefetch_blocks = round(_PREFETCH_BYTES / (max(ctas, gpu.sm_count // 2) * _box_bytes(w_map)))
     streams_weights = m < n and m <= 2 * config.tile_m  # each weight is read by one tile, or by two side by side
     params = pack_params(
         stride_inner=strides[0],
@@ -74,29 +80,41 @@ def launch(
         units_a=units_a,
         units_b=units_b,
         group=min(config.group, units_b),
+        last_corner_a=max(size_a - tile.rows, 0),
+        last_corner_b=max(size_b - tile.columns, 0),
+        box_bytes_a=_box_bytes(map_a),
+        box_bytes_b=_box_bytes(map_b),
+        blocks=blocks,
         steps=steps,
         stages=config.stages,
         split=split,
         share=share,
-        prefetch_steps=min(prefetch_steps, steps // (4 * split)) if streams_weights else 0,
+        prefetch_blocks=min(prefetch_blocks, blocks // (4 * split)) if streams_weights else 0,
         stream_weights=streams_weights,
     )
-    map_a, map_b = (w_map, x_map) if config.swap else (x_map, w_map)
     return Launch(
         source=source(tile, as_dtype(problem.dtype)),
         grid=(ctas, 1, 1),
         threads=tile.threads,
         parameters=(map_a, map_b, out_map or _UNUSED_MAP, Pointer(_OUT), params),
-        smem_bytes=tile.smem_bytes(config.stages, split > 1),
+        smem_bytes=SMEM_LIMIT_BYTES[config.ctas_per_sm],  # all of its share, which keeps further CTAs off the SM
         cluster=cluster,
         dependent=True,
     )
 
 
+def _box_bytes(tensor_map: TensorMap) -> int:
+    return tensor_map.element_bytes * math.prod(tensor_map.box)
+
+
 def _dense_map(operand: int, rows: int, k: int, stride: int, tile_rows: int) -> TensorMap:
-    """The third dimension is idle. It lets one instruction serve this map and a compressed one."""
+    """The third dimension is idle: it lets one instruction serve this map and a compressed one.
+
+    If the tile has more rows than the matrix, the rest are never loaded, and what comes of them is never stored.
+    """
     stride_bytes = 2 * stride if rows > 1 else -(-k // 8) * 16  # a lone row's stride may be anything
-    return TensorMap(operand, 2, (k, rows, 1), (stride_bytes,) * 2, (BLOCK_K, tile_rows, 1), 128, _L2_PROMOTION_BYTES)
+    box = (BLOCK_K, min(tile_rows, rows), 1)
+    return TensorMap(operand, 2, (k, rows, 1), (stride_bytes,) * 2, box, 128, _L2_PROMOTION_BYTES)
 
 
 def _compressed_map(n: int, k: int, tile: Tile) -> TensorMap:
@@ -104,7 +122,7 @@ def _compressed_map(n: int, k: int, tile: Tile) -> TensorMap:
     k_blocks, row_blocks, block_bytes = layout.compressed_shape(n, k)
     row = COMPRESSED_ROW_BYTES
     sizes = (row // 2, row_blocks * block_bytes // row, k_blocks)
-    box = (row // 2, tile.a_bytes // row, tile.blocks)
+    box = (row // 2, tile.a_bytes // row, 1)
     return TensorMap(_W, 2, sizes, (row, row_blocks * block_bytes), box, 0, _L2_PROMOTION_BYTES)
 
 

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from kirigemm.hardware import Gpu
 from kirigemm.kernels.hopper.config import Config
-from kirigemm.kernels.hopper.tile import BLOCK_K, SMEM_LIMIT_BYTES, Tile, menu
+from kirigemm.kernels.hopper.tile import BLOCK_K, Tile, menu
 
 Column = NDArray[np.float64]
 
+_LOADS_AHEAD_US = 1.6  # about twice the latency of a busy DRAM
 _SPLITS = (2, 3, 4, 6, 8, 16)
 _MIN_MULTICAST_AREA = 64 * 64  # a smaller tile waits on DRAM or on barriers, never on L2
 
@@ -54,7 +55,7 @@ class Candidate:
         return self.split_k if self.multicast == "none" else 2
 
     @functools.cached_property
-    def stages(self) -> int:
+    def max_stages(self) -> int:
         return self.tile.max_stages(self.ctas_per_sm)
 
     @functools.cached_property
@@ -112,12 +113,24 @@ class Candidate:
             tile_m=self.tile_m,
             tile_n=self.tile_n,
             swap=self.swap,
-            stages=self.stages,
+            stages=self._stages(running, -(-m // self.tile_m), gpu),
+            ctas_per_sm=self.ctas_per_sm,
             split_k=self.split_k,
             multicast=self.multicast,
             grid=self.cluster * (units if self.split_k > 1 else running),
             group=group,
         )
+
+    def _stages(self, running: int, tiles_m: int, gpu: Gpu) -> int:
+        """Enough to keep DRAM busy, and no more.
+
+        Once loads queue, each GPC gets an equal share of the bandwidth whatever its number of CTAs, and the fullest
+        finishes late. Short of that, each CTA gets an equal share.
+        """
+        tile = self.tile
+        weight_bytes = running * self.cluster * tile.blocks * (tile.a_bytes if self.swap else tile.b_bytes) / tiles_m
+        in_flight = round(_LOADS_AHEAD_US * gpu.dram_gb_per_s * 1e3 / weight_bytes)
+        return min(max(in_flight, 3) + (not tile.sparse), self.max_stages)  # a dense kernel holds one stage back
 
 
 def _band_width(running: int, units_a: int, units_b: int, a_over_b_bytes: float) -> int:
@@ -143,5 +156,4 @@ def _uses(tile: Tile) -> Iterator[Candidate]:
             yield Candidate(tile, swap, ctas_per_sm, 1, "none")
             if tile.rows * tile.columns >= _MIN_MULTICAST_AREA:
                 yield from (Candidate(tile, swap, ctas_per_sm, 1, shared) for shared in "xw")
-            if tile.smem_bytes(tile.max_stages(ctas_per_sm), split=True) <= SMEM_LIMIT_BYTES[ctas_per_sm]:
-                yield from (Candidate(tile, swap, ctas_per_sm, split, "none") for split in _SPLITS)
+            yield from (Candidate(tile, swap, ctas_per_sm, split, "none") for split in _SPLITS)

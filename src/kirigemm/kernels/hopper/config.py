@@ -1,6 +1,6 @@
 """The free choices of a Hopper launch."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from kirigemm.errors import InputError, InputTypeError, unknown_name
 from kirigemm.kernels.hopper.tile import SMEM_LIMIT_BYTES, Tile, menu
@@ -20,6 +20,7 @@ class Config:
     tile_n: int  # rows of w in a tile
     swap: bool  # w is wgmma's A operand and x its B, as a sparse w must be
     stages: int
+    ctas_per_sm: int = 1  # 2 leaves room for a second CTA, of this kernel or the next
     split_k: int = 1  # CTAs, one cluster, that divide a tile's k
     multicast: str = "none"  # the operand that a pair of CTAs loads once for both
     grid: int = 132  # the most CTAs to share the tiles among; split-K launches a cluster for each tile instead
@@ -46,6 +47,8 @@ class Config:
 
     def __str__(self) -> str:
         parts = [f"{self.tile_m}x{self.tile_n}{' swapped' if self.swap else ''}", f"{self.stages} stages"]
+        if self.ctas_per_sm > 1:
+            parts.append(f"{self.ctas_per_sm} per SM")
         if self.multicast != "none":
             parts.append(f"multicast {self.multicast}")
         if self.split_k > 1:
@@ -53,7 +56,7 @@ class Config:
         return ", ".join([*parts, f"grid {self.grid}", f"group {self.group}"])
 
 
-_FIELD_TYPES: list[tuple[str, type]] = [(f.name, f.type) for f in fields(Config) if isinstance(f.type, type)]
+_FIELD_TYPES: list[tuple[str, type]] = list(Config.__annotations__.items())
 
 
 def tile_of(config: Config, sparse: bool) -> Tile:
@@ -68,9 +71,12 @@ def tile_of(config: Config, sparse: bool) -> Tile:
         raise InputError(
             f"The {kind} menu has no {config.tile_m}x{config.tile_n} tile with swap={config.swap}. It has {known}."
         )
-    if not 2 <= config.stages <= tile.max_stages(1):
+    name, sharing = f"A {config.tile_m}x{config.tile_n} tile", config.ctas_per_sm
+    if sharing > tile.max_ctas_per_sm:
+        raise InputError(f"{name} fits {tile.max_ctas_per_sm} to an SM, not {sharing}.")
+    if not 2 <= config.stages <= tile.max_stages(sharing):
         raise InputError(
-            f"A {config.tile_m}x{config.tile_n} tile takes 2 to {tile.max_stages(1)} stages, not {config.stages}: "
-            f"a CTA has {SMEM_LIMIT_BYTES[1] // 1024} KiB of shared memory."
+            f"{name} takes 2 to {tile.max_stages(sharing)} stages, not {config.stages}: "
+            f"at {sharing} to an SM, a CTA has {SMEM_LIMIT_BYTES[sharing] // 1024} KiB of shared memory."
         )
     return tile

@@ -12,55 +12,44 @@
 
 // ---- Producers
 
-// An operand as TMA sees it. A dense one is k by rows, and a box is one block of k. A compressed one is a run of plain
-// rows for each block of k, so a box can be a whole stage.
-struct Operand {
-    bool is_a;
-
-    __device__ bool compressed() const { return SPARSE && is_a; }
-    __device__ u32 blocks_per_box() const { return compressed() ? BLOCKS : 1; }
-    __device__ u32 block_bytes() const { return is_a ? A_BYTES : B_BYTES; }
-
-    __device__ u32 row(Corner corner) const {
-        return compressed() ? corner.a / SLAB_ROWS * COMPRESSED_ROWS_PER_SLAB : is_a ? corner.a : corner.b;
-    }
-
-    __device__ Coordinates at(u32 row, u32 block) const {
-        return compressed() ? Coordinates{0, row, block} : Coordinates{block * BLOCK_K, row, 0};
-    }
-};
+// A box is one block of k. A dense operand is k by rows; a compressed one is a run of plain rows for each block.
+INLINE Coordinates box_at(bool is_a, Corner corner, u32 block) {
+    if (SPARSE && is_a) return {0, corner.a / SLAB_ROWS * COMPRESSED_ROWS_PER_SLAB, block};
+    return {block * BLOCK_K, is_a ? corner.a : corner.b, 0};
+}
 
 INLINE void produce(const Params& p, const TensorMap& map, bool is_a, u32 smem) {
-    const Operand operand{is_a};
     const bool is_weight = is_a == bool(p.weights_on_a), shared = p.share == (is_a ? SHARE_A : SHARE_B);
     const u64 policy = is_weight && p.stream_weights ? EVICT_FIRST : DEFAULT_POLICY;
+    const u32 box_bytes = is_a ? p.box_bytes_a : p.box_bytes_b;
     const Steps steps = own_steps(p);
     Ring ring(smem, p.stages);
     u32 turn = cluster_rank();  // a pair takes turns to load the operand that it shares
-    u32 unit = cluster_index(), row = operand.row(corner_of(p, unit));
+    u32 unit = cluster_index();
+    Corner corner = corner_of(p, unit);
 
     // Earlier kernels may still be writing the weights, so they cannot be loaded yet. They can be drawn into L2,
     // which stays coherent, and that keeps DRAM busy across the gap between two kernels.
-    const u32 prefetch_end = is_weight ? min(steps.end, steps.begin + p.prefetch_steps) * BLOCKS : 0;
+    const u32 prefetch_end = is_weight ? steps.begin * BLOCKS + p.prefetch_blocks : 0;
 #pragma unroll 1
-    for (u32 block = steps.begin * BLOCKS; block < prefetch_end; block += operand.blocks_per_box())
-        tma_prefetch(map, operand.at(row, block), policy);
+    for (u32 block = steps.begin * BLOCKS; block < prefetch_end; ++block) tma_prefetch(map, box_at(is_a, corner, block), policy);
     wait_for_earlier_kernels();
 
     while (true) {
 #pragma unroll 1
         for (u32 step = steps.begin; step < steps.end; ++step, ++turn, ring.advance()) {
-            ring.begin_filling(BLOCKS * operand.block_bytes());
+            const u32 blocks = blocks_in_step(p, step);
+            ring.begin_filling(blocks * box_bytes);
             if (shared && turn % 2) continue;
-            const u32 to = ring.stage() + (is_a ? BLOCKS * B_BYTES : 0);
 #pragma unroll
-            for (u32 i = 0; i < BLOCKS; ++i)
-                if (i == 0 || !operand.compressed())
-                    tma_load(to + i * operand.block_bytes(), ring.full(), shared, map, operand.at(row, step * BLOCKS + i), policy);
+            for (u32 i = 0; i < BLOCKS; ++i) {
+                const u32 to = ring.stage() + (is_a ? BLOCKS * B_BYTES + i * A_BYTES : i * B_BYTES);
+                if (i < blocks) tma_load(to, ring.full(), shared, map, box_at(is_a, corner, step * BLOCKS + i), policy);
+            }
         }
         unit += cluster_count();
         if (unit >= p.units) break;
-        row = operand.row(corner_of(p, unit));
+        corner = corner_of(p, unit);
     }
     // Any sooner, and the next kernel's CTAs would crowd onto whichever SMs this one leaves idle.
     let_next_kernel_start();
@@ -79,26 +68,25 @@ INLINE void hold_until_here(const Metadata& metadata, const Ring& ring) {
     for (u32 i = 0; i < BLOCKS * SLABS; ++i) store_shared_if(ring.stages == 0, ring.smem, metadata[i / SLABS][i % SLABS]);
 }
 
-// Starts the multiplies of one stage, as one group.
-INLINE void multiply_stage(Accumulators& acc, Metadata& metadata, u32 stage, u32 warpgroup, bool accumulate) {
-    const u32 slabs = stage + BLOCKS * B_BYTES + warpgroup * SLABS * SLAB_BYTES;
-    if constexpr (SPARSE) {
+INLINE void load_metadata(Metadata& metadata, u32 slabs) {
 #pragma unroll
-        for (u32 block = 0; block < BLOCKS; ++block)
-#pragma unroll
-            for (u32 slab = 0; slab < SLABS; ++slab) {
-                const u32 words = slabs + block * A_BYTES + slab * SLAB_BYTES + METADATA_OFFSET;
-                // Past the matrix's edge TMA fills in zeros, which are not legal metadata. 0x44444444 is the least
-                // word that is.
-                metadata[block][slab] = max(load_shared_u32(words + threadIdx.x % 128 * 4), 0x44444444u);
-            }
+    for (u32 i = 0; i < BLOCKS * SLABS; ++i) {
+        const u32 words = slabs + i / SLABS * A_BYTES + i % SLABS * SLAB_BYTES + METADATA_OFFSET;
+        // Below a matrix with fewer rows than the tile, TMA fills in zeros, which are not legal metadata.
+        // 0x44444444 is the least word that is.
+        metadata[i / SLABS][i % SLABS] = max(load_shared_u32(words + threadIdx.x % 128 * 4), 0x44444444u);
     }
+}
+
+// Starts the multiplies of a stage's first COUNT blocks, as one group. `slabs` is where the warpgroup's part of A starts.
+template <u32 COUNT>
+INLINE void multiply_stage(Accumulators& acc, const Metadata& metadata, u32 stage, u32 slabs, bool accumulate) {
     // In a cluster, the high bits of an address name the CTA.
     const u32 a16 = slabs % (1 << 18) / 16, b16 = stage % (1 << 18) / 16;
     constexpr u32 PARTS = SPARSE ? 2 : 4;  // instructions for a block of k; each takes 32 bytes of a row of A
     wgmma_fence();
 #pragma unroll
-    for (u32 block = 0; block < BLOCKS; ++block)
+    for (u32 block = 0; block < COUNT; ++block)
 #pragma unroll
         for (u32 part = 0; part < PARTS; ++part)
 #pragma unroll
@@ -119,8 +107,11 @@ INLINE void multiply_tile(Accumulators& acc, Ring& ring, const Releaser& release
 #pragma unroll 1
     do {
         ring.wait_until_full();
+        const u32 slabs = ring.stage() + BLOCKS * B_BYTES + writer.warpgroup * SLABS * SLAB_BYTES;
         Metadata metadata = {};
-        multiply_stage(acc, metadata, ring.stage(), writer.warpgroup, step != steps.begin);
+        if constexpr (SPARSE) load_metadata(metadata, slabs);
+        if (blocks_in_step(writer.p, step) == BLOCKS) multiply_stage<BLOCKS>(acc, metadata, ring.stage(), slabs, step != steps.begin);
+        else multiply_stage<1>(acc, metadata, ring.stage(), slabs, step != steps.begin);
         if constexpr (!SPARSE) {
             wgmma_wait<1>();
             releaser.release(previous, step != steps.begin);

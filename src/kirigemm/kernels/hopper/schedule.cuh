@@ -25,7 +25,15 @@ INLINE Corner corner_of(const Params& p, u32 unit) {
     if (band % 2) a = p.units_a - 1 - a;
     if (p.share == SHARE_B) a = 2 * a + cluster_rank();
     if (p.share == SHARE_A) b = 2 * b + cluster_rank();
-    return {a * TILE_A, b * TILE_B};
+    // TMA takes several times longer over a row that is out of bounds than over a real one. So an edge tile moves back
+    // inside the matrix, and writes some of its neighbour's results again, with the same bits.
+    return {min(a * TILE_A, p.last_corner_a), min(b * TILE_B, p.last_corner_b)};
+}
+
+// Only the last step of k can fall short.
+INLINE u32 blocks_in_step(const Params& p, u32 step) {
+    static_assert(BLOCKS <= 2);
+    return BLOCKS == 2 && 2 * step + 1 < p.blocks ? 2 : 1;
 }
 
 // Never empty: the host keeps `split` at or below `steps`.

@@ -23,11 +23,16 @@ _PARAMS = {
     "units_a": "u32",
     "units_b": "u32",
     "group": "u32",
-    "steps": "u32",  # stages along the whole of k
+    "last_corner_a": "u32",
+    "last_corner_b": "u32",
+    "box_bytes_a": "u32",
+    "box_bytes_b": "u32",
+    "blocks": "u32",  # along the whole of k
+    "steps": "u32",  # the stages that those blocks fill
     "stages": "u32",
     "split": "u32",
     "share": "u32",
-    "prefetch_steps": "u32",
+    "prefetch_blocks": "u32",
     "stream_weights": "u32",  # each weight is read once, so L2 should not keep it
 }
 _PACKER = struct.Struct("<" + "".join({"i64": "q", "u32": "I"}[kind] for kind in _PARAMS.values()))

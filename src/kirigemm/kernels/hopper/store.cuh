@@ -127,7 +127,9 @@ struct TileWriter {
 
     __device__ void send(u32 buffer, u32 round) const {
         const auto [a, b] = corner_of_round(round);
-        tma_store(out.map, p.a_is_inner ? a : b, p.a_is_inner ? b : a, buffer);
+        const u32 inner = p.a_is_inner ? a : b, outer = p.a_is_inner ? b : a;
+        if (inner < p.size_inner && outer < p.size_outer) tma_store(out.map, inner, outer, buffer);
+        tma_commit();  // even an empty group, since buffers are reused by counting groups
     }
 
     // For an output whose address or strides TMA cannot take.

@@ -59,7 +59,7 @@ class Tile:
 
     @functools.cached_property
     def max_ctas_per_sm(self) -> int:
-        fits = self.smem_bytes(3) <= SMEM_LIMIT_BYTES[2]
+        fits = self.max_stages(2) >= 3 and self.epilogue_smem_bytes <= SMEM_LIMIT_BYTES[2]
         return 2 if fits and self.warpgroups <= 2 and self.warpgroups * self.accumulators <= 64 else 1
 
     @functools.cached_property
@@ -116,12 +116,12 @@ class Tile:
         """Floats in a line of split-K's partial tile, along A and along B, padded so that no banks conflict."""
         return (self.rows + 4, self.columns + 8)
 
-    def smem_bytes(self, stages: int, split: bool = False) -> int:
+    @functools.cached_property
+    def epilogue_smem_bytes(self) -> int:
         """The last tile's output passes through the ring, and split-K's partial tile through the buffers too."""
-        ring_end = self.ring_offset_bytes + max(stages * self.stage_bytes, 2 * self.rows * self.columns)
         along_a, along_b = self.partial_pitches
-        partial_end = BARRIER_BYTES + 4 * max(along_a * self.columns, along_b * self.rows)
-        return max(ring_end, partial_end) if split else ring_end
+        partial_bytes = 4 * max(along_a * self.columns, along_b * self.rows)
+        return max(self.ring_offset_bytes + 2 * self.rows * self.columns, BARRIER_BYTES + partial_bytes)
 
     def max_stages(self, ctas_per_sm: int) -> int:
         return min((SMEM_LIMIT_BYTES[ctas_per_sm] - self.ring_offset_bytes) // self.stage_bytes, MAX_STAGES)
@@ -132,13 +132,13 @@ _DENSE = {
     64: (8, 16, 32, 48, 64, 80, 96, 112, 128),
     128: (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256),
     192: (64, 128, 176, 192),
-    256: (16, 64, 96, 112, 128, 160, 192),
+    256: (16, 96, 160, 192),
 }
 _SPARSE = {
     64: (8, 16, 32, 48, 64, 96, 128),
-    128: (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256),
+    128: (8, 16, 32, 48, 64, 96, 128, 224, 256),
     192: (16, 64, 96, 128, 160, 192),
-    256: (16, 32, 64, 96, 128, 160, 192),
+    256: (16, 32, 96, 128, 160, 192),
 }
 
 
