@@ -1,12 +1,11 @@
 """The shapes that kirigemm is measured on, as (m, n, k) of `x[m, k] @ w[n, k].T`."""
 
+import random
 import re
 from collections.abc import Iterable
 
 from kirigemm.errors import InputError
 from kirigemm.problem import Problem
-
-import random
 
 Shape = tuple[int, int, int]
 

@@ -63,7 +63,7 @@ def stream() -> Any:
 
 
 def _event() -> Any:
-    return torch.cuda.Event(enable_timing=True)
+    return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
 
 
 def _capture(contender: Callable[[int], object], calls: int, copies: int) -> Any:
@@ -82,7 +82,7 @@ def _capture(contender: Callable[[int], object], calls: int, copies: int) -> Any
 @functools.cache
 def _fixtures(device: int) -> tuple[Any, Any]:
     """The stream to time on, and a graph that empties L2 by reading, which leaves no dirty lines to write back."""
-    stream = torch.cuda.Stream(device)
+    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
     with torch.cuda.stream(stream):
         ballast = torch.ones(3 * torch.cuda.get_device_properties(device).L2_cache_size // 4, device=device)
         flush = _capture(lambda _: ballast.sum(), 1, 1)

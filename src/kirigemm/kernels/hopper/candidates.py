@@ -1,115 +1,86 @@
-"""Every way to run the menu's kernels, as a table with one array for each column, and the rules that thin it out."""
+"""Every way to run the menu's kernels, and the rules that say which are worth running on a shape."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Iterator
 
 from kirigemm.hardware import Gpu
-from kirigemm.kernels.hopper.config import Config
-from kirigemm.kernels.hopper.tile import BLOCK_K, Tile, menu
-
-Column = NDArray[np.float64]
+from kirigemm.kernels.hopper.config import Config, unchecked_config
+from kirigemm.kernels.hopper.tile import BLOCK_K, SLAB_ROWS, Tile, menu
 
 _LOADS_AHEAD_US = 1.6  # about twice the latency of a busy DRAM
 _SPLITS = (2, 3, 4, 6, 8, 16)
 _MIN_MULTICAST_AREA = 64 * 64  # a smaller tile waits on DRAM or on barriers, never on L2
 
 
-@dataclass(frozen=True)
 class Candidate:
-    """A config but for its grid and tile order, which follow from the shape."""
+    """A config but for its stages, grid and tile order, which follow from the shape."""
 
-    tile: Tile
-    swap: bool
-    ctas_per_sm: int
-    split_k: int
-    multicast: str
+    def __init__(self, tile: Tile, swap: bool, ctas_per_sm: int, split_k: int, multicast: str) -> None:
+        self.tile, self.swap, self.ctas_per_sm, self.split_k, self.multicast = (
+            tile,
+            swap,
+            ctas_per_sm,
+            split_k,
+            multicast,
+        )
+        self.cluster = split_k if multicast == "none" else 2
+        self.tile_m, self.tile_n = (tile.columns, tile.rows) if swap else (tile.rows, tile.columns)
+        # A unit is the work of one cluster.
+        self.unit_m = self.tile_m * (2 if multicast == "w" else 1)
+        self.unit_n = self.tile_n * (2 if multicast == "x" else 1)
+        self.step_k = tile.blocks * BLOCK_K
+        self.w_element_bytes = tile.slab_bytes / (SLAB_ROWS * BLOCK_K)  # with its share of the metadata
+        self.max_stages = tile.max_stages(ctas_per_sm)
+        self.max_waves = {1: math.inf, 2: 2}.get(split_k, 1)  # split-K is for when there are too few tiles
+        self._held_stages = 0 if tile.sparse else 1  # by multiplies in flight
+        rows, columns = _next_smaller(tile)
+        self._smaller_m, self._smaller_n = (columns, rows) if swap else (rows, columns)
 
-    @functools.cached_property
-    def tile_m(self) -> int:
-        return self.tile.columns if self.swap else self.tile.rows
-
-    @functools.cached_property
-    def tile_n(self) -> int:
-        return self.tile.rows if self.swap else self.tile.columns
-
-    @functools.cached_property
-    def unit_m(self) -> int:
-        """Rows of x in the work of one cluster, as `unit_n` is of w."""
-        return self.tile_m * (2 if self.multicast == "w" else 1)
-
-    @functools.cached_property
-    def unit_n(self) -> int:
-        return self.tile_n * (2 if self.multicast == "x" else 1)
-
-    @functools.cached_property
-    def step_k(self) -> int:
-        return self.tile.blocks * BLOCK_K
-
-    @functools.cached_property
-    def cluster(self) -> int:
-        return self.split_k if self.multicast == "none" else 2
-
-    @functools.cached_property
-    def max_stages(self) -> int:
-        return self.tile.max_stages(self.ctas_per_sm)
-
-    @functools.cached_property
-    def smaller(self) -> tuple[int, int]:
-        """The next `tile_m` down on the menu at this `tile_n`, and the other way round; 0 where there is none."""
-        tile, sizes = self.tile, menu(self.tile.sparse)
-        rows = max((r for r, c in sizes if c == tile.columns and r < tile.rows), default=0)
-        columns = max((c for r, c in sizes if r == tile.rows and c < tile.columns), default=0)
-        return (columns, rows) if self.swap else (rows, columns)
-
-    def resident_clusters(self, gpu: Gpu) -> int:
-        return gpu.cluster_capacity[self.cluster - 1] * self.ctas_per_sm
-
-    def rejection(self, m: int, n: int, k: int, gpu: Gpu) -> str | None:
-        """Why this candidate is not worth running on that shape, if it is not."""
-        units_m, units_n = -(-m // self.unit_m), -(-n // self.unit_n)
-        units, resident = units_m * units_n, self.resident_clusters(gpu)
-        if not resident:
-            return "the card cannot hold a cluster of that size"
-        if m <= self.smaller[0] or n <= self.smaller[1]:
+    def oversize(self, m: int, n: int) -> str | None:
+        """Why the candidate is too large for an output, and so for any smaller one, if it is."""
+        if m <= self._smaller_m or n <= self._smaller_n:
             return "a smaller tile covers as much of the output"
-        if self.tile_m >= max(2 * m, 128) or self.tile_n >= max(2 * n, 256):
+        if (self.tile_m >= 128 and self.tile_m >= 2 * m) or (self.tile_n >= 256 and self.tile_n >= 2 * n):
             return "half of the tile or more would be padding"
-        if self.tile_m * self.tile_n > 128 * 64 and 4 * units * self.cluster < gpu.sm_count:
-            return "so large a tile leaves most of the card idle"
-        if self.split_k > 1:
-            if k <= self.step_k * (2 * self.split_k - 1):
-                return "k is too short to give each CTA of the split two stages"
-            if units > resident * (2 if self.split_k == 2 else 1):
-                return "the tiles fill the card without so deep a split"
         if (self.multicast == "w" and m <= self.tile_m) or (self.multicast == "x" and n <= self.tile_n):
             return "there is no second tile to share a multicast with"
+        return None
+
+    def rejection(self, m: int, n: int, k: int, gpu: Gpu) -> str | None:
+        """Why the candidate is not worth running on that shape, if it is not."""
+        units_m, units_n = -(-m // self.unit_m), -(-n // self.unit_n)
+        units, resident = units_m * units_n, gpu.cluster_capacity[self.cluster - 1] * self.ctas_per_sm
+        if not resident:
+            return "the card cannot hold a cluster of that size"
+        if reason := self.oversize(m, n):
+            return reason
+        if self.tile_m * self.tile_n > 128 * 64 and 4 * units * self.cluster < gpu.sm_count:
+            return "so large a tile leaves most of the card idle"
+        if self.split_k > 1 and k <= self.step_k * (2 * self.split_k - 1):
+            return "k is too short to give each CTA of the split two stages"
+        if units > resident * self.max_waves:
+            return "the tiles fill the card without so deep a split"
         narrow = (self.tile_m < 64 and units_m > 2) or (self.tile_n < 64 and units_n > 2)
-        small = self.tile_m * self.tile_n < 128 * 96 and min(m, n) > 256
-        if (narrow and units > gpu.cluster_capacity[self.cluster - 1] * 2) or (
-            small and units * self.cluster > 6 * gpu.sm_count
-        ):
+        small = self.tile_m * self.tile_n < 128 * 96 and m > 256 and n > 256
+        if (narrow and units * self.ctas_per_sm > 2 * resident) or (small and units * self.cluster > 6 * gpu.sm_count):
             return "a larger tile fills the card and loads less"
         return None
 
     def config(self, m: int, n: int, gpu: Gpu) -> Config:
-        """Completes the candidate with the grid and tile order that suit the shape."""
+        """Completes the candidate with the stages, grid and tile order that suit the shape."""
         units_m, units_n = -(-m // self.unit_m), -(-n // self.unit_n)
-        units = units_m * units_n
+        units, resident = units_m * units_n, gpu.cluster_capacity[self.cluster - 1] * self.ctas_per_sm
         # The fewest clusters that need no more waves: each then has as much to do, and more bandwidth to do it with.
-        running = -(-units // -(-units // self.resident_clusters(gpu)))
+        running = -(-units // -(-units // resident))
         if running == units and self.multicast != "none":
             # In one wave, neighbouring pairs do best to share the operand that is not multicast.
             group = 1 if (self.multicast == "w") == self.swap else (units_m if self.swap else units_n)
         elif self.swap:
-            group = _band_width(running, units_n, units_m, self.unit_n * self.tile.slab_bytes / 8192 / self.unit_m)
+            group = _band_width(running, units_n, units_m, self.unit_n * self.w_element_bytes / (self.unit_m * 2))
         else:
             group = _band_width(running, units_m, units_n, self.unit_m / self.unit_n)
-        return Config(
+        return unchecked_config(
             tile_m=self.tile_m,
             tile_n=self.tile_n,
             swap=self.swap,
@@ -127,10 +98,19 @@ class Candidate:
         Once loads queue, each GPC gets an equal share of the bandwidth whatever its number of CTAs, and the fullest
         finishes late. Short of that, each CTA gets an equal share.
         """
-        tile = self.tile
-        weight_bytes = running * self.cluster * tile.blocks * (tile.a_bytes if self.swap else tile.b_bytes) / tiles_m
+        weight_bytes = running * self.cluster * self.tile_n * self.step_k * self.w_element_bytes / tiles_m
         in_flight = round(_LOADS_AHEAD_US * gpu.dram_gb_per_s * 1e3 / weight_bytes)
-        return min(max(in_flight, 3) + (not tile.sparse), self.max_stages)  # a dense kernel holds one stage back
+        return min(max(in_flight, 3) + self._held_stages, self.max_stages)
+
+
+@functools.cache
+def _next_smaller(tile: Tile) -> tuple[int, int]:
+    """The next rows down on the menu at the tile's columns, and the other way round; 0 where there is none."""
+    sizes = menu(tile.sparse)
+    return (
+        max((rows for rows, columns in sizes if columns == tile.columns and rows < tile.rows), default=0),
+        max((columns for rows, columns in sizes if rows == tile.rows and columns < tile.columns), default=0),
+    )
 
 
 def _band_width(running: int, units_a: int, units_b: int, a_over_b_bytes: float) -> int:
@@ -144,10 +124,6 @@ def _band_width(running: int, units_a: int, units_b: int, a_over_b_bytes: float)
 @functools.cache
 def candidates(sparse: bool) -> tuple[Candidate, ...]:
     return tuple(candidate for tile in menu(sparse).values() for candidate in _uses(tile))
-
-
-def column(sparse: bool, value: Callable[[Candidate], float]) -> Column:
-    return np.array([value(candidate) for candidate in candidates(sparse)], dtype=np.float64)
 
 
 def _uses(tile: Tile) -> Iterator[Candidate]:

@@ -9,7 +9,7 @@ MAX_SPLIT_K = 16  # the largest cluster
 MULTICASTS = ("none", "x", "w")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
     """How to run `x[m, k] @ w[n, k].T` on Hopper. Only the tile is compiled in; the rest are run-time arguments.
 
@@ -31,7 +31,7 @@ class Config:
             value = getattr(self, name)
             if type(value) is not kind:
                 raise InputTypeError(f"The config's {name} must be of type {kind.__name__}, not {value!r}.")
-            if kind is int and value < 1:
+            if isinstance(value, int) and kind is int and value < 1:
                 raise InputError(f"The config's {name} must be at least 1, not {value}.")
         if self.multicast not in MULTICASTS:
             raise unknown_name("multicast", self.multicast, MULTICASTS)
@@ -57,6 +57,13 @@ class Config:
 
 
 _FIELD_TYPES: list[tuple[str, type]] = list(Config.__annotations__.items())
+
+
+def unchecked_config(**fields: object) -> Config:
+    """A config from all its fields, known to be good. Checking them would take a tenth of a selection's time."""
+    config = object.__new__(Config)
+    config.__dict__.update(fields)
+    return config
 
 
 def tile_of(config: Config, sparse: bool) -> Tile:

@@ -92,6 +92,11 @@ class Tile:
         return next(width for width in widths if self.columns % width == 0)
 
     @functools.cached_property
+    def rounds(self) -> int:
+        """TMA stores of each warpgroup, for a tile."""
+        return self.slabs * self.columns // self.round_columns
+
+    @functools.cached_property
     def buffer_bytes(self) -> int:
         return SLAB_ROWS * self.round_columns * 2
 
@@ -99,7 +104,7 @@ class Tile:
     def buffers(self) -> int:
         """Output buffers of each warpgroup. Large tiles get what the stages leave over."""
         room_bytes = self._spare_bytes if self.accumulators > 64 else 8192
-        return min(room_bytes // self.buffer_bytes, self.slabs * self.columns // self.round_columns)
+        return min(room_bytes // self.buffer_bytes, self.rounds)
 
     @functools.cached_property
     def _spare_bytes(self) -> int:
@@ -130,15 +135,15 @@ class Tile:
 # Columns by rows. Each menu has at most 24 tiles, which bounds the kernels that one weight can ever need.
 _DENSE = {
     64: (8, 16, 32, 48, 64, 80, 96, 112, 128),
-    128: (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256),
-    192: (64, 128, 176, 192),
-    256: (16, 96, 160, 192),
+    128: (16, 48, 80, 96, 112, 128, 160, 192, 224, 256),
+    192: (128, 176),
+    256: (16, 96, 160),
 }
 _SPARSE = {
     64: (8, 16, 32, 48, 64, 96, 128),
-    128: (8, 16, 32, 48, 64, 96, 128, 224, 256),
-    192: (16, 64, 96, 128, 160, 192),
-    256: (16, 32, 96, 128, 160, 192),
+    128: (8, 48, 64, 96, 128, 224, 256),
+    192: (16, 64, 96, 128, 192),
+    256: (16, 32, 96, 128, 192),
 }
 
 

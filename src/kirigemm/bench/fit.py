@@ -1,0 +1,103 @@
+"""Fits a profile's constants to a sweep's timings, with no GPU: `python -m kirigemm.bench.fit --help`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+from scipy.optimize import least_squares
+
+from kirigemm.bench import score
+from kirigemm.hardware import Gpu
+from kirigemm.hardware.constants import Constants
+from kirigemm.model.latency import model_for
+from kirigemm.model.timings import Timings
+
+Vector = NDArray[np.float64]
+
+# Each of these shows in one or two tiles only, and was read off those directly.
+_HELD = ("metadata_cycles", "out_of_step_bytes_per_cycle")
+
+_LEAST_QUALITY = 0.72  # a slower config is never close to being picked
+_LEVEL_WEIGHT = 0.6
+_REGRET_WEIGHT = 0.8
+_PRIOR_WEIGHT = 0.015
+_TEMPERATURE = 0.012  # predictions this close, as a ratio, are about equally likely to be picked
+
+
+class _Objective:
+    """What a selector needs, in the logarithm of time: the right order among each problem's fast configs first, then
+    the right level, and a low expected loss from the pick. A weak prior holds constants that the timings leave free.
+    """
+
+    def __init__(self, measured: Timings, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.names = [field.name for field in dataclasses.fields(Constants) if field.name not in _HELD]
+        self.start = np.log([getattr(gpu.constants, name) for name in self.names])
+        self.problems, times_us = [], []
+        for problem, by_config in measured.times_us.items():
+            sizes = (problem.m, problem.n, problem.k)
+            candidates = model_for(gpu, *sizes, problem.sparse).candidates
+            places = {score.identity(c): i for i, c in enumerate(candidates) if not c.rejection(*sizes, gpu)}
+            timed = {places[key]: us for config, us in by_config.items() if (key := score.identity(config)) in places}
+            best_us = min(timed.values(), default=0)
+            if fast := {place: us for place, us in timed.items() if best_us > _LEAST_QUALITY * us}:
+                self.problems.append((sizes, problem.sparse, np.array(list(fast))))
+                times_us.append(np.array(list(fast.values())))
+        counts = [len(times) for times in times_us]
+        self.firsts, self.owner = np.cumsum([0, *counts[:-1]]), np.repeat(np.arange(len(counts)), counts)
+        self.measured = np.log(np.concatenate(times_us))
+        self.quality = np.concatenate([times.min() / times for times in times_us])
+        self.weight = self._shares(self.quality**6)
+
+    def fitted_gpu(self, logs: Vector) -> Gpu:
+        values = dict(zip(self.names, np.exp(logs).tolist(), strict=True))
+        return dataclasses.replace(self.gpu, constants=dataclasses.replace(self.gpu.constants, **values))
+
+    def residuals(self, logs: Vector) -> Vector:
+        gpu = self.fitted_gpu(logs)
+        rows = [
+            model_for(gpu, *sizes, sparse).prices(*sizes).latency_us[timed] for sizes, sparse, timed in self.problems
+        ]
+        predicted = np.log(np.concatenate(rows, dtype=np.float64))
+        error = predicted - self.measured
+        level = np.add.reduceat(self.weight * error, self.firsts)
+        order = (error - level[self.owner]) * np.sqrt(self.weight)
+        chance = self._shares(
+            np.exp((np.minimum.reduceat(predicted, self.firsts)[self.owner] - predicted) / _TEMPERATURE)
+        )
+        regret = np.sqrt(np.add.reduceat(chance * (1 - self.quality), self.firsts) + 0.003)  # kept off sqrt's cusp
+        return np.concatenate(
+            [order, _LEVEL_WEIGHT * level, _REGRET_WEIGHT * regret, _PRIOR_WEIGHT * (logs - self.start)]
+        )
+
+    def jacobian(self, logs: Vector) -> Vector:
+        step, here = 1e-3, self.residuals(logs)  # well above the model's float32 rounding
+        return np.stack([(self.residuals(logs + nudge) - here) / step for nudge in step * np.eye(len(logs))], axis=1)
+
+    def _shares(self, values: Vector) -> Vector:
+        shares: Vector = values / np.add.reduceat(values, self.firsts)[self.owner]
+        return shares
+
+
+def fit(measured: Timings, gpu: Gpu, rounds: int = 25) -> Gpu:
+    """`gpu` with its constants refitted, starting from those it has."""
+    objective = _Objective(measured, gpu)
+    solution = least_squares(objective.residuals, objective.start, objective.jacobian, max_nfev=rounds, ftol=1e-4)
+    return objective.fitted_gpu(solution.x)
+
+
+def main(path: Annotated[Path, typer.Argument(help="Timings from `python -m kirigemm.bench.sweep`.")]) -> None:
+    """Refit the constants of the profile that was timed, and print them for its TOML file."""
+    measured = score.read_or_exit(path)
+    gpu = fit(measured, score.timed_gpu(measured))
+    score.report(measured, gpu)
+    print(f"\n# For {measured.profile}.toml\n[constants]")
+    for name, value in dataclasses.asdict(gpu.constants).items():
+        print(f"{name} = {float(f'{value:.4g}')}")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,84 @@
+"""Scores the model on a sweep's timings, with no GPU: `python -m kirigemm.bench.score timings/h200-test.csv.gz`."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from kirigemm import hardware, selection
+from kirigemm.errors import KirigemmError
+from kirigemm.hardware import Gpu
+from kirigemm.kernels.hopper import Config
+from kirigemm.kernels.hopper.candidates import Candidate
+from kirigemm.model import timings
+
+
+@dataclass(frozen=True)
+class Score:
+    """Quality is the best timed config's time over the pick's, and error is that of the pick's predicted time."""
+
+    problems: int
+    untimed_picks: int  # the next choice that was timed stands in for each
+    mean_quality: float
+    fifth_percentile_quality: float
+    worst_quality: float
+    median_error: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.problems} problems: the pick reaches {self.mean_quality:.1%} of the best on average, "
+            f"{self.fifth_percentile_quality:.1%} at the 5th percentile and {self.worst_quality:.1%} at worst; "
+            f"median error {self.median_error:.1%}; {self.untimed_picks} picks not timed"
+        )
+
+
+def identity(config: Config | Candidate) -> tuple[object, ...]:
+    """What tells one candidate from another."""
+    return (config.tile_m, config.tile_n, config.swap, config.ctas_per_sm, config.split_k, config.multicast)
+
+
+def timed_gpu(measured: timings.Timings) -> Gpu:
+    capacity = measured.cluster_capacity
+    return dataclasses.replace(hardware.profile(measured.profile), sm_count=capacity[0], cluster_capacity=capacity)
+
+
+def score(measured: timings.Timings, gpu: Gpu, sparse: bool) -> Score:
+    qualities, errors, untimed = [], [], 0
+    for problem, by_config in measured.times_us.items():
+        if problem.sparse == sparse:
+            times_us = {identity(config): us for config, us in by_config.items()}
+            pick = selection.select(problem, gpu)
+            if identity(pick.config) not in times_us:
+                untimed += 1
+                pick = next(c for c in selection.rank(problem, gpu, top=None) if identity(c.config) in times_us)
+            pick_us = times_us[identity(pick.config)]
+            qualities.append(min(times_us.values()) / pick_us)
+            errors.append(abs(pick.latency_us / pick_us - 1))
+    statistics: tuple[Any, ...] = (np.mean(qualities), np.percentile(qualities, 5), min(qualities), np.median(errors))
+    return Score(len(qualities), untimed, *map(float, statistics))
+
+
+def report(measured: timings.Timings, gpu: Gpu) -> None:
+    for sparse in sorted({problem.sparse for problem in measured.times_us}):
+        print(f"{'2:4' if sparse else 'Dense'}, {score(measured, gpu, sparse)}")
+
+
+def read_or_exit(path: Path) -> timings.Timings:
+    try:
+        return timings.read(path)
+    except KirigemmError as error:
+        raise SystemExit(str(error)) from None
+
+
+def main(path: Annotated[Path, typer.Argument(help="Timings from `python -m kirigemm.bench.sweep`.")]) -> None:
+    """Score the model's picks and predictions against measured times."""
+    measured = read_or_exit(path)
+    print(f"{measured.card}, {measured.date}")
+    report(measured, timed_gpu(measured))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,59 @@
+"""The model's constants for one card. `python -m kirigemm.bench.fit` refits them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Constants:
+    # One SM
+    clock_mhz: float  # under load, before the power limit acts
+    sm_load_bytes_per_cycle: float
+    step_cycles: float  # the barriers and instructions of one stage, however small
+    metadata_cycles: float  # for a block of k: fetching metadata, and the wait that keeps it safe
+    load_latency_us: float
+    load_latency_us_per_mib: float  # more, by the weights in a stage
+    tile_gap_us: float  # between the multiplies of two tiles
+    round_stall_us: float  # what a round of stores takes from the multiplies; twice as much if it is not deferred
+    round_us: float  # how long a round of stores itself takes
+
+    # From L2 to the GPCs
+    gpc_gb_per_s: float  # into one GPC, on a nearly idle card
+    gpc_contention: float  # how much slower on a full one
+    repeat_share: float  # of the bytes that CTAs in one GPC ask for, the part that no coalescing saves
+    repeat_share_per_doubling: float  # its relative growth as the cluster doubles
+    neighbour_coalescing: float  # how much more coalesces among lone CTAs, which land beside their neighbours
+    miss_share: float  # more for weights, which come from DRAM
+    later_wave_share: float  # a later wave's traffic beside the first's
+    store_cost: float  # of a byte written, in bytes read
+    out_of_step_bytes_per_cycle: float  # into one SM, once later waves have drifted too far apart to coalesce
+    split_sector_load_cost: float  # more, when rows of x or w do not start on 32-byte sectors
+    split_sector_store_cost: float  # the same for rows of the output
+
+    # Where CTAs land while the last kernel still runs
+    crowding: float  # how far the fullest GPC goes from the average towards full, once two grids do not fit
+    crowded_dram_cost: float
+    sparse_grid_dram_cost: float  # lone CTAs of a half-empty grid fill some GPCs and leave others idle
+    doubling_share: float  # of the CTAs that could each have an SM, the part that shares one
+    doubling_dram_cost: float
+    doubling_onset_us: float  # a stream this long ends raggedly enough for the next grid to double up
+
+    # DRAM
+    dram_speed: float  # times the datasheet's rate. Prefetching hides some of the prologue, so it can exceed 1
+    write_back_share: float  # of a large output, the part that reaches DRAM while loads still run
+
+    # The power limit
+    dense_pj_per_flop: float  # the energy beyond what the card can spend at `clock_mhz`
+    sparse_pj_per_flop: float
+    l2_pj_per_byte: float
+    throttle_onset_us: float  # a product this long feels half of it
+
+    # Before the first multiply and after the last
+    launch_us: float
+    crowded_launch_us: float  # more, when the grid must wait for the last kernel's SMs
+    multicast_us: float
+    barrier_setup_us: float  # for each stage
+    store_ps_per_output: float  # of the last tile
+    unswapped_store_us: float
+    reduce_us: float
+    reduce_us_per_cta: float
+    reduce_ps_per_output: float

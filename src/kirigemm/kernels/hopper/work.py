@@ -1,0 +1,76 @@
+"""What each candidate does in a step and in a tile: counts with no rates in them, one array for each."""
+
+import bisect
+import functools
+import operator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kirigemm.kernels.hopper.candidates import candidates
+from kirigemm.kernels.hopper.tile import SLAB_ROWS
+from kirigemm.problem import MAX_SIZE
+
+Column = NDArray[np.float64]
+
+_DENSE_MACS_PER_CYCLE = 2048  # of one SM's tensor cores; 2:4 doubles it
+_OPERAND_BYTES_PER_CYCLE = 128  # from shared memory to the tensor cores
+
+# Token counts between two of these fill every tile about alike.
+_M_CLASSES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 160, 176, 192, 224, 256, MAX_SIZE)
+
+
+def m_class(m: int) -> int:
+    """The largest token count whose work is counted like that of `m`."""
+    return _M_CLASSES[bisect.bisect_left(_M_CLASSES, m)]
+
+
+class Work:
+    """The candidates that are not too large for `m` tokens, and their counts. A step is one stage of one CTA."""
+
+    def __init__(self, sparse: bool, m: int) -> None:
+        kept = [index for index, candidate in enumerate(candidates(sparse)) if not candidate.oversize(m, MAX_SIZE)]
+        self.sparse = sparse
+        self.candidates = tuple(candidates(sparse)[index] for index in kept)
+        indices = np.array(kept)
+
+        def column(attribute: str) -> Column:
+            return _column(sparse, attribute).take(indices)
+
+        self.unit_m = column("unit_m")
+        self.unit_n = column("unit_n")
+        self.step_k = column("step_k")
+        self.split_k = column("split_k")
+        self.cluster = column("cluster")
+        self.ctas_per_sm = column("ctas_per_sm")
+        self.max_waves = column("max_waves")
+        self.stages = column("max_stages")
+        self.swap = column("swap")
+        self.blocks = column("tile.blocks")
+        self.warpgroups = column("tile.warpgroups")
+        self.rounds = column("tile.rounds")
+        self.defers_stores = column("tile.defers_stores")
+
+        tile_m, tile_n = column("tile_m"), column("tile_n")
+        self.x_multicast = self.unit_n / tile_n  # how many CTAs one load of x serves
+        self.w_multicast = self.unit_m / tile_m
+        self.w_element_bytes = self.candidates[0].w_element_bytes
+        self.outputs = np.minimum(tile_m, m) * tile_n  # of a tile
+        self.x_bytes = 2 * np.minimum(tile_m, m) * self.step_k  # into one SM in a step
+        self.w_bytes = self.w_element_bytes * tile_n * self.step_k
+        self.unit_x_bytes = 2 * np.minimum(self.unit_m, m)  # into one cluster, for each element of k
+        self.unit_w_bytes = self.w_element_bytes * self.unit_n
+
+        self.macs_per_cycle = _DENSE_MACS_PER_CYCLE * (2 if sparse else 1)
+        self.tensor_cycles = tile_m * tile_n * self.step_k / self.macs_per_cycle
+        # Every slab of A reads the whole of B.
+        operand_bytes = column("tile.a_bytes") + column("tile.b_bytes") * column("tile.rows") / SLAB_ROWS
+        self.operand_cycles = self.blocks * operand_bytes / _OPERAND_BYTES_PER_CYCLE
+
+
+work = functools.cache(Work)
+
+
+@functools.cache
+def _column(sparse: bool, attribute: str) -> Column:
+    return np.array(list(map(operator.attrgetter(attribute), candidates(sparse))), dtype=np.float64)

@@ -1,0 +1,62 @@
+"""The model's answers: a choice, and the reasons for it."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from kirigemm.kernels.hopper import Config
+from kirigemm.problem import Problem
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    config: Config
+    latency_us: float  # predicted, for calls that run back to back on cold weights
+    bound: str  # what most limits it
+    evidence: str  # "calibrated" on timings from this kind of card, or from its "datasheet" only
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Print it, or take `to_dict()`."""
+
+    problem: Problem
+    gpu: str
+    choice: Choice
+    tiles: int
+    waves: int
+    side_by_side_us: dict[str, float]  # how long each resource is busy during the main loop
+    in_turn_us: dict[str, float]  # these add up to the latency
+    runners_up: tuple[Choice, ...]
+    rejected: dict[str, int]  # how many candidates fell to each reason
+    gain_over_dense: float | None  # for a sparse problem: the dense choice's latency over this one's
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        del fields["problem"]["_key"]
+        return {**fields, "runners_up": list(fields["runners_up"])}
+
+    def __str__(self) -> str:
+        choice = self.choice
+        lines = [
+            f"{self.problem} on {self.gpu} ({choice.evidence})",
+            f"Choice: {choice.config}",
+            f"  {choice.latency_us:,.2f} us, bound by {choice.bound}; "
+            f"{self.tiles:,} tile{'s' * (self.tiles != 1)} in {self.waves:,} wave{'s' * (self.waves != 1)}",
+        ]
+        if self.gain_over_dense is not None:
+            lines.append(f"  2:4 is {self.gain_over_dense:.2f} times as fast as dense")
+        lines += ["", "In turn, us", *_rows(self.in_turn_us)]
+        lines += ["", "Side by side in the main loop, us", *_rows(self.side_by_side_us)]
+        if self.runners_up:
+            lines += ["", "Runners-up"]
+            lines += [f"  {c.latency_us:12,.2f} us  {c.config}; bound by {c.bound}" for c in self.runners_up]
+        lines += ["", "Rejected", *(f"  {count:4}  {reason}" for reason, count in self.rejected.items())]
+        return "\n".join(lines)
+
+
+def _rows(terms_us: dict[str, float]) -> list[str]:
+    return [f"  {name:14}{us:12,.2f}" for name, us in terms_us.items()]
