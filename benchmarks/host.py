@@ -29,8 +29,8 @@ MAX_M = 16384
 BURST = 200  # calls between two waits: too few to fill the launch queue, so the GPU's own time never shows
 
 FIRST_CALL = """
-import time, torch
-x, w = (torch.randn(rows, 4096, device="cuda", dtype=torch.bfloat16) for rows in (16, 4096))
+import sys, time, torch
+x, w = (torch.randn(rows, 4096, device="cuda", dtype=torch.bfloat16) for rows in (int(sys.argv[1]), 4096))
 torch.cuda.synchronize()
 input()
 start = time.perf_counter()
@@ -78,17 +78,17 @@ def warm_call() -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def fresh_process() -> Iterator[subprocess.Popen[str]]:
+def fresh_process(m: int) -> Iterator[subprocess.Popen[str]]:
     """It imports torch while this process gets on, and then waits for a line."""
     with tempfile.TemporaryDirectory() as cache:
-        command, environment = [sys.executable, "-c", FIRST_CALL], {**os.environ, "KIRIGEMM_CACHE_DIR": cache}
+        command, environment = [sys.executable, "-c", FIRST_CALL, str(m)], {**os.environ, "KIRIGEMM_CACHE_DIR": cache}
         with subprocess.Popen(command, env=environment, stdin=PIPE, stdout=PIPE, text=True) as process:
             yield process
 
 
-def first_call(process: subprocess.Popen[str]) -> dict[str, float]:
+def first_call(processes: dict[int, subprocess.Popen[str]]) -> dict[str, float]:
     """From before `import kirigemm` until the result is there."""
-    return {"16 x 4096 x 4096, empty cache, s": float(process.communicate("\n")[0])}
+    return {f"{m} x 4096 x 4096, empty cache, s": float(fresh.communicate("\n")[0]) for m, fresh in processes.items()}
 
 
 def one_m_for_each_kernel(n: int, k: int, sparse: bool) -> list[int]:
@@ -154,11 +154,11 @@ def main() -> None:
     report: dict[str, object] = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
     if not options.json:
         print(f"{report['card']}, torch {report['torch']}")
-    with fresh_process() as process:
-        # Only the count of kernels, which times nothing, runs beside the other process.
+    with fresh_process(16) as small, fresh_process(8192) as large:
+        # Only the count of kernels, which times nothing, runs beside the other processes.
         for title, measure in {
             "Kernels for one weight": kernels,
-            "First call of a process": lambda: first_call(process),
+            "First call of a process": lambda: first_call({16: small, 8192: large}),
             "Host time of a warm call": warm_call,
             "Device memory beyond the output": device_memory,
             "Host memory, changing M": lambda: host_memory(options.calls),

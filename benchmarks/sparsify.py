@@ -19,7 +19,8 @@ from kirigemm.dtypes import as_dtype
 from kirigemm.kernels.sparsify import launches
 
 Row = dict[str, Any]
-CALL_TURNS = 15
+CALL_TURNS = 5
+CALLS_PER_TURN = 10  # in a row, as when a model's layers are pruned
 
 
 def on_gpu(n: int, k: int, dtype: str) -> tuple[str, list[Row]]:
@@ -44,11 +45,12 @@ def on_gpu(n: int, k: int, dtype: str) -> tuple[str, list[Row]]:
         times: dict[str, list[float]] = {name: [] for name in calls}
         for _ in range(CALL_TURNS):
             for name, call in calls.items():
-                torch.cuda.synchronize()
-                start = time.perf_counter()
-                call()
-                torch.cuda.synchronize()
-                times[name].append((time.perf_counter() - start) * 1e6)
+                for _ in range(CALLS_PER_TURN):
+                    torch.cuda.synchronize()
+                    start = time.perf_counter()
+                    call()
+                    torch.cuda.synchronize()
+                    times[name].append((time.perf_counter() - start) * 1e6)
         return {name: statistics.median(values) for name, values in times.items()}
 
     def row(job: str, kernels: dict[str, Any], calls: dict[str, Any]) -> Row:

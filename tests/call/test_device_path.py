@@ -199,8 +199,9 @@ def no_operand_is_kept():
 
 
 def tables_are_bounded(w):
-    loads = len(calls_so_far("cuModuleLoadDataEx"))
     config, rows = kg.select(kg.Problem(15, 40, 72)).config, integers(40, 72)
+    kg.linear(rows, w, config=config)
+    loads = len(calls_so_far("cuModuleLoadDataEx"))
     with mock.patch.object(warm, "CAPACITY", 8):
         for m in range(1, 41):
             kg.linear(rows[:m], w, config=config)

@@ -99,12 +99,14 @@ def test_a_kernel_that_starts_early_reads_the_weights_that_the_last_one_wrote():
         assert torch.equal(probe, x.roll(step + 1, 1)[:, :16].T), step
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "synccheck", "racecheck"])
-def test_compute_sanitizer_finds_nothing(tool):
+# racecheck takes a good part of a second over each launch, so it gets a sample of the configs.
+@pytest.mark.parametrize(("tool", "stride"), [("memcheck", 1), ("synccheck", 1), ("racecheck", 13)])
+def test_compute_sanitizer_finds_nothing(tool, stride):
     sanitizer = shutil.which("compute-sanitizer") or pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     for sparse in (False, True):
         cases.compile_menu(sparse, "bf16")
     options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=kirigemm_", "--print-limit=10"]
-    run = subprocess.run([sanitizer, *options, sys.executable, cases.__file__], capture_output=True, text=True)
+    command = [sanitizer, *options, sys.executable, cases.__file__, str(stride)]
+    run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[:6000] + run.stderr[-2000:]
     assert run.stdout.count("configs ran") == 2

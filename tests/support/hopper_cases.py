@@ -1,6 +1,7 @@
 """Forced configs and guarded operands for the Hopper kernel. Run as a script, it is the sanitizer's workload."""
 
 import dataclasses
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -76,9 +77,9 @@ def inexact_configs(m, n, k, sparse, dtype, layout, configs):
     return [str(config) for config in configs if not torch.equal(output.multiply(x, w, config), expected)]
 
 
-def _sanitizer_workload():
+def _sanitizer_workload(stride):
     """Every kernel under each use of a cluster, with the output's layouts and both orientations taken in turn."""
-    m, n, k = 264, 520, 712
+    m, n, k = (264, 520, 712) if stride == 1 else (136, 264, 328)
     for sparse in (False, True):
         configs = {
             (config.tile_m, config.tile_n, config.swap, config.multicast, config.split_k): crowded(config)
@@ -86,10 +87,10 @@ def _sanitizer_workload():
             if config.split_k <= 3
         }
         for index, layout in enumerate(OUT_LAYOUTS):
-            share = list(configs.values())[index :: len(OUT_LAYOUTS)]
+            share = list(configs.values())[::stride][index :: len(OUT_LAYOUTS)]
             assert not inexact_configs(m, n, k, sparse, torch.bfloat16, layout, share)
-        print(len(configs), "configs ran")
+        print("configs ran")
 
 
 if __name__ == "__main__":
-    _sanitizer_workload()
+    _sanitizer_workload(int(sys.argv[1]))

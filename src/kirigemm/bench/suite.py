@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from kirigemm.errors import InputError
 from kirigemm.problem import Problem
@@ -60,12 +60,10 @@ def _shape(word: str) -> Shape:
     return problem.m, problem.n, problem.k
 
 
-def random_shapes(count: int, seed: int) -> list[Shape]:
+def random_shapes(seed: int) -> Iterator[Shape]:
     """Log-uniform sizes: m in 1..16,384, and n and k in 128..32,768, in multiples of 128 (half), 64 or 8."""
     generator = random.Random(seed)
-    shapes = []
-    for _ in range(count):
+    while True:
         step = (128, 128, 64, 8)[int(4 * generator.random())]
         m, n, k = (2 ** (low + (high - low) * generator.random()) for low, high in ((0, 14), (7, 15), (7, 15)))
-        shapes.append((round(m), step * round(n / step), step * round(k / step)))
-    return shapes
+        yield round(m), step * round(n / step), step * round(k / step)

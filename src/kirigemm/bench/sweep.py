@@ -1,6 +1,7 @@
 """Times every config that the model ranks, on many shapes: `python -m kirigemm.bench.sweep --help`."""
 
 import datetime
+import itertools
 import random
 import statistics
 import time
@@ -15,6 +16,7 @@ from rich.progress import track
 
 from kirigemm import jit, runtime, selection, sparse
 from kirigemm.bench import suite, timing
+from kirigemm.bench.score import read_or_exit
 from kirigemm.bind import bind
 from kirigemm.dtypes import BF16
 from kirigemm.kernels import hopper
@@ -26,7 +28,7 @@ from kirigemm.problem import Problem
 _FINALISTS = 8
 
 
-def time_configs(problem: Problem, top: int | None, device: int) -> dict[hopper.Config, float]:
+def time_configs(problem: Problem, device: int) -> dict[hopper.Config, float]:
     """Screens the ranked configs with short timings, then times the fastest few and the model's pick with care."""
     gpu = selection.present_gpu(device)
     x = torch.randn(problem.m, problem.k, device=device, dtype=torch.bfloat16)
@@ -43,7 +45,7 @@ def time_configs(problem: Problem, top: int | None, device: int) -> dict[hopper.
         launcher = bind(launch, device)
         return lambda copy: launcher(stream, x_address, w_addresses[copy], out_address)
 
-    choices = selection.rank(problem, gpu, top=top)
+    choices = selection.rank(problem, gpu, top=None)
     pick, expected_us = choices[0].config, choices[0].latency_us
     random.Random(0).shuffle(choices)  # so that a drifting clock does not follow the model's order
     contenders = {choice.config: contender(choice.config) for choice in choices}
@@ -59,16 +61,21 @@ def time_configs(problem: Problem, top: int | None, device: int) -> dict[hopper.
 
 def main(
     path: Annotated[Path, typer.Argument(help="The file to write, such as timings/h200-fit.csv.gz.", dir_okay=False)],
-    shapes: Annotated[int, typer.Option(help="Random shapes to time, each dense and sparse.", min=0)] = 200,
+    shapes: Annotated[
+        int, typer.Option(help="Random shapes to time, each dense and sparse.", min=0, max=100_000)
+    ] = 200,
     seed: Annotated[int, typer.Option(help="Of the random shapes.")] = 0,
     with_suite: Annotated[bool, typer.Option("--with-suite", help="Time the benchmark's shapes first.")] = False,
-    top: Annotated[int | None, typer.Option(help="Time only the model's best few on each shape.", min=1)] = None,
+    unlike: Annotated[Path | None, typer.Option(help="Leave out every (n, k) of this earlier sweep.")] = None,
     seconds: Annotated[float, typer.Option(help="Stop after this long, and keep what is done.", min=0)] = 3600,
 ) -> None:
     """Time every config on this machine's GPU, for the fit or to score the model."""
     deadline = time.monotonic() + seconds
     if not path.parent.is_dir():
         raise typer.BadParameter(f"There is no folder {path.parent}.")
+    seen = {(problem.n, problem.k) for problem in read_or_exit(unlike).times_us} if unlike else set()
+    fresh = (shape for shape in suite.random_shapes(seed) if shape[1:] not in seen)
+    sizes = [*(suite.SUITE + suite.OTHER_SHAPES if with_suite else ()), *itertools.islice(fresh, shapes)]
     device = runtime.current_device()
     gpu = selection.present_gpu(device)
     tiles = [*menu(False).values(), *menu(True).values()]
@@ -76,13 +83,12 @@ def main(
         list(pool.map(lambda tile: jit.cubin(source(tile, BF16), runtime.device_info(device).arch), tiles))
     kernels = {str(tile): kernel_hash(tile) for tile in tiles}
     result = timings.Timings(gpu.title, gpu.name, gpu.cluster_capacity, str(datetime.date.today()), kernels, {})
-    sizes = [*(suite.SUITE + suite.OTHER_SHAPES if with_suite else ()), *suite.random_shapes(shapes, seed)]
     try:
         for m, n, k in track(sizes, description="Timing"):
             if time.monotonic() > deadline:
                 break
             for problem in (Problem(m, n, k), Problem(m, n, k, sparse=True)):
-                result.times_us[problem] = time_configs(problem, top, device)
+                result.times_us[problem] = time_configs(problem, device)
     finally:
         if result.times_us:
             timings.write(result, path)

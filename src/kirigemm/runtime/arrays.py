@@ -99,10 +99,18 @@ class TorchArray(Array):
     __slots__ = ()
 
     def stream(self) -> int:
-        return 0 if self.device is None else int(sys.modules["torch"].cuda.current_stream(self.device).cuda_stream)
+        if self.device is None:
+            return 0
+        torch = sys.modules["torch"]
+        raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # as Triton asks; the public way takes 7 us
+        return int(raw(self.device) if raw else torch.cuda.current_stream(self.device).cuda_stream)
 
     def empty(self, shape: Sequence[int], dtype: str | None = None) -> Array:
-        return describe(self.owner.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype or self.dtype)))
+        dtype = dtype or self.dtype
+        tensor = self.owner.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+        if type(tensor) is not sys.modules["torch"].Tensor:
+            return describe(tensor)  # refuses what a mode such as FakeTensorMode made
+        return TorchArray(tensor, tensor.data_ptr(), tuple(shape), tensor.stride(), dtype, tensor.itemsize, self.device)
 
     def numpy(self) -> NDArray[Any]:
         # torch hands NumPy no bfloat16, so the elements cross as integers.

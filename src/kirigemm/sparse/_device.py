@@ -13,6 +13,10 @@ from kirigemm.sparse import _libraries
 
 _DATA_ALIGNMENT_BYTES = 16
 
+# For each library and device, a fault cell that is idle and still zero. Making one takes a fifth of a large prune's
+# time. A call takes the cell out while it uses it, so that threads never share one.
+_zero_cells: dict[tuple[type, int | None], Array] = {}
+
 
 @dataclass(frozen=True)
 class DeviceBackend:
@@ -53,6 +57,11 @@ def _first_fault(launcher: Callable[..., None], *operands: Array) -> int | None:
             "prune, check and compress wait for the GPU to tell what is wrong with a matrix, "
             "so they cannot be captured in a CUDA graph. Call them before the capture."
         )
-    cell = _libraries.zeroed_cell(operands[0])
-    launcher(cell.stream(), *(operand.address for operand in operands), cell.address)
-    return launches.fault_place(int(cell.numpy()[0]))
+    like = operands[0]
+    key = (type(like), like.device)
+    cell = _zero_cells.pop(key, None) or _libraries.zeroed_cell(like)
+    launcher(like.stream(), *[operand.address for operand in operands], cell.address)
+    value = _libraries.read_cell(cell)
+    if value == 0:
+        _zero_cells[key] = cell
+    return launches.fault_place(value)

@@ -34,6 +34,11 @@ def zeroed_cell(like: Array) -> Array:
     return cell
 
 
+def read_cell(cell: Array) -> int:
+    """Its value once the current stream has run."""
+    return int(cell.owner.item() if isinstance(cell, arrays.TorchArray) else cell.numpy()[0])
+
+
 def is_capturing(array: Array) -> bool:
     """Whether the current stream of the array's library and device is being captured in a graph."""
     if isinstance(array, arrays.CupyArray):
@@ -41,6 +46,8 @@ def is_capturing(array: Array) -> bool:
             return bool(sys.modules["cupy"].cuda.get_current_stream().is_capturing())
     if array.device is None:
         return False
+    if not array.stream():
+        return False  # the default stream cannot be captured
     with sys.modules["torch"].cuda.device(array.device):
         return bool(sys.modules["torch"].cuda.is_current_stream_capturing())
 
