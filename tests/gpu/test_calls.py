@@ -232,8 +232,8 @@ def test_takes_no_device_memory_beyond_the_output_and_keeps_no_operand():
     warm.clear()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    for _ in range(2):
-        assert kg.linear(x, w).nbytes == kg.linear(x, ws).nbytes == 4 * 384 * 2
+    sizes = [kg.linear(x, weight).nbytes for weight in (w, ws, w, ws)]  # outside the assert, which would hold results
+    assert sizes == [4 * 384 * 2] * 4
     assert torch.cuda.max_memory_allocated() - before == 4 * 384 * 2
     references = [weakref.ref(held) for held in (x, w, ws.data)]
     del x, w, ws
