@@ -5,6 +5,7 @@ import dataclasses
 import gzip
 import io
 import json
+import math
 import os
 import zlib
 from dataclasses import dataclass
@@ -57,7 +58,9 @@ def read(path: Path) -> Timings:
                 sizes = {name: int(row[name]) for name in _COLUMNS if name not in ("multicast", "us")}
                 problem = Problem(sizes.pop("m"), sizes.pop("n"), sizes.pop("k"), sparse=bool(sizes.pop("sparse")))
                 config = Config(swap=bool(sizes.pop("swap")), multicast=row["multicast"], **sizes)
-                times_us.setdefault(problem, {})[config] = float(row["us"])
+                if not 0 < (us := float(row["us"])) < math.inf:
+                    raise ValueError(f"{row['us']} is not a positive time")
+                times_us.setdefault(problem, {})[config] = us
             return Timings(**{**stamp, "cluster_capacity": tuple(stamp["cluster_capacity"])}, times_us=times_us)
-    except (OSError, EOFError, ValueError, KeyError, TypeError, AttributeError, zlib.error) as error:
+    except (OSError, csv.Error, EOFError, ValueError, KeyError, TypeError, AttributeError, zlib.error) as error:
         raise FormatError(f"Cannot read {path} as {_FORMAT}, version {_VERSION}: {error}") from error

@@ -1,0 +1,99 @@
+import dataclasses
+import itertools
+
+import pytest
+
+import kirigemm as kg
+from kirigemm import hardware
+from kirigemm.bench import suite
+from kirigemm.errors import InputError, InputTypeError, UnsupportedError
+from kirigemm.kernels import hopper
+from kirigemm.kernels.hopper.candidates import candidates
+from kirigemm.kernels.hopper.tile import SMEM_LIMIT_BYTES, menu
+from kirigemm.launch import TensorMap
+
+H200 = hardware.profile("h200")
+GOOD = {"tile_m": 16, "tile_n": 64, "swap": True, "stages": 4}
+
+
+def launch(problem, config, out_strides=None, out_aligned=True):
+    strides = {"x_stride": problem.k, "w_stride": problem.k, "out_strides": out_strides or (problem.n, 1)}
+    return hopper.launch(problem, config, H200, **strides, out_aligned=out_aligned)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_one_weight_never_needs_more_than_24_kernels(sparse):
+    assert len(menu(sparse)) <= 24
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_everything_fits_in_shared_memory(sparse):
+    for candidate in candidates(sparse):
+        tile, limit = candidate.tile, SMEM_LIMIT_BYTES[candidate.ctas_per_sm]
+        assert candidate.max_stages >= 3
+        assert tile.ring_offset_bytes + candidate.max_stages * tile.stage_bytes <= limit
+        assert tile.epilogue_smem_bytes <= limit
+        assert tile.ring_offset_bytes % 1024 == tile.stage_bytes % 1024 == 0  # the swizzle's period
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"stages": 0}, InputError, "stages must be at least 1"),
+        ({"stages": 4.0}, InputTypeError, "stages must be of type int"),
+        ({"swap": 1}, InputTypeError, "swap must be of type bool"),
+        ({"split_k": 17}, InputError, "at most 16"),
+        ({"split_k": 2, "multicast": "x"}, InputError, "not both"),
+        ({"multicast": "non"}, InputError, "Did you mean 'none'"),
+        ({"tile_m": 24}, InputError, "no 24x64 tile"),
+        ({"stages": 1}, InputError, "takes 2 to 11 stages"),
+        ({"stages": 6, "ctas_per_sm": 2}, InputError, "takes 2 to 5 stages"),
+        ({"tile_m": 256, "tile_n": 128, "ctas_per_sm": 2}, InputError, "fits 1 to an SM"),
+    ],
+)
+def test_a_bad_config_is_refused_by_name(change, error, message):
+    with pytest.raises(error, match=message):
+        launch(kg.Problem(16, 64, 64), kg.Config(**GOOD | change))
+
+
+def test_a_sparse_weight_must_be_the_a_operand():
+    with pytest.raises(InputError, match="swap=True"):
+        launch(kg.Problem(64, 64, 64, sparse=True), kg.Config(tile_m=64, tile_n=64, swap=False, stages=4))
+
+
+def test_more_tiles_than_a_grid_can_count_are_refused():
+    with pytest.raises(UnsupportedError, match="tiles of 16x64"):
+        launch(kg.Problem(2**30, 2**30, 64), kg.Config(**GOOD))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_every_ranked_config_is_valid_and_launches_its_own_grid(sparse):
+    for shape in itertools.islice(suite.random_shapes(seed=7), 12):
+        problem = kg.Problem(*shape, sparse=sparse)
+        for choice in kg.rank(problem, H200, top=None):
+            config = choice.config
+            assert dataclasses.replace(config) == config  # runs the checks that selection skips
+            described = launch(problem, config)
+            assert (described.grid[0], described.cluster) == (config.grid, config.cluster)
+
+
+def test_a_config_is_cut_down_to_a_smaller_problem():
+    described = launch(kg.Problem(1, 64, 256), kg.Config(**GOOD, split_k=16))
+    assert (described.grid, described.cluster) == ((2, 1, 1), 2)  # 256 is two stages of 128
+
+
+@pytest.mark.parametrize(
+    ("n", "strides", "aligned", "by_tma"),
+    [
+        (64, (64, 1), True, True),
+        (64, (1, 16), True, True),
+        (64, (64, 1), False, False),
+        (64, (68, 1), True, False),
+        (60, (64, 1), True, False),  # a line would end inside a 16-byte piece
+        (64, (128, 2), True, False),
+        (64, (-64, 1), True, False),
+    ],
+)
+def test_tma_stores_only_an_output_that_it_can_address(n, strides, aligned, by_tma):
+    described = launch(kg.Problem(16, n, 64), kg.Config(**GOOD), strides, aligned)
+    assert isinstance(described.parameters[2], TensorMap) == by_tma

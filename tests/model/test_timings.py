@@ -1,0 +1,85 @@
+"""The model against times measured on a card, and the files that hold them."""
+
+import dataclasses
+import functools
+import gzip
+import itertools
+from pathlib import Path
+
+import pytest
+
+from kirigemm.bench import fit, score
+from kirigemm.errors import FormatError
+from kirigemm.kernels.hopper.source import kernel_hash
+from kirigemm.kernels.hopper.tile import menu
+from kirigemm.model import timings
+
+FOLDER = Path(__file__).parents[2] / "timings"
+
+
+@functools.cache
+def committed(name):
+    return timings.read(FOLDER / f"h200-{name}.csv.gz")
+
+
+def sample(count):
+    problems = itertools.islice(committed("fit").times_us.items(), 122, 122 + count)  # past the benchmark's shapes
+    return dataclasses.replace(committed("fit"), times_us=dict(problems))
+
+
+@pytest.mark.parametrize("name", ["fit", "test"])
+def test_the_timings_are_of_the_kernels_as_they_are(name):
+    hashes = {str(tile): kernel_hash(tile) for sparse in (False, True) for tile in menu(sparse).values()}
+    assert committed(name).kernels == hashes, "The kernels changed. Sweep and fit again, as docs/model.md describes."
+
+
+def test_no_weight_of_the_test_was_fitted():
+    fitted, tested = ({(problem.n, problem.k) for problem in committed(name).times_us} for name in ("fit", "test"))
+    assert not fitted & tested
+
+
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+def test_picks_and_predictions_on_shapes_that_were_not_fitted(sparse):
+    result = score.score(committed("test"), score.timed_gpu(committed("test")), sparse)
+    assert result.problems >= 200
+    assert result.untimed_picks == 0
+    assert result.mean_quality >= 0.98
+    assert result.fifth_percentile_quality >= 0.92
+    assert result.median_error <= 0.08
+
+
+def test_the_fit_mends_wrong_constants():
+    measured, gpu = sample(40), score.timed_gpu(committed("fit"))
+    constants = dataclasses.replace(gpu.constants, clock_mhz=900.0, dram_speed=0.5, launch_us=3.0)
+    wrong = dataclasses.replace(gpu, constants=constants)
+    assert score.score(measured, wrong, sparse=False).median_error > 0.4
+    assert score.score(measured, fit.fit(measured, wrong, rounds=8), sparse=False).median_error < 0.1
+
+
+def test_a_file_reads_back_as_it_was_written(tmp_path):
+    timings.write(sample(3), tmp_path / "sweep.csv.gz")
+    assert timings.read(tmp_path / "sweep.csv.gz") == sample(3)
+    assert [path.name for path in tmp_path.iterdir()] == ["sweep.csv.gz"]
+
+
+def edited(old, new):
+    return lambda data: gzip.compress(gzip.decompress(data).replace(old, new, 1))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[: len(data) // 2], "ended before"),
+        (gzip.decompress, "Not a gzipped file"),
+        (edited(b'"version": 1', b'"version": 2'), "version 2"),
+        (edited(b"tile_m", b"tile_q"), "tile_m"),
+        (edited(b",none,", b",both,"), "Unknown multicast"),
+        (lambda data: gzip.compress(gzip.decompress(data).rpartition(b",")[0] + b",0\n"), "not a positive time"),
+    ],
+)
+def test_a_damaged_file_is_refused(damage, message, tmp_path):
+    path = tmp_path / "sweep.csv.gz"
+    timings.write(sample(3), path)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(FormatError, match=message):
+        timings.read(path)
