@@ -129,7 +129,8 @@ template <u32 COUNT> INLINE void store_matrices(u32 address, const u32* words, b
 #define STMATRIX(form, registers, ...) \
     asm volatile("stmatrix.sync.aligned.m8n8." form ".shared.b16 [%0], " registers ";" ::"r"(address), __VA_ARGS__ : "memory")
     if constexpr (COUNT == 4) {
-        if (transpose) STMATRIX("x4.trans", "{%1, %2, %3, %4}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+        if (transpose)
+            STMATRIX("x4.trans", "{%1, %2, %3, %4}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
         else STMATRIX("x4", "{%1, %2, %3, %4}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
     } else {
         if (transpose) STMATRIX("x2.trans", "{%1, %2}", "r"(words[0]), "r"(words[1]));
@@ -155,9 +156,10 @@ INLINE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
 
 // The barrier may be in any CTA of the cluster.
 INLINE void barrier_arrive_if(bool condition, u32 barrier) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(barrier),
-                 "r"(u32(condition))
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(barrier),
+        "r"(u32(condition))
+        : "memory");
 }
 
 INLINE void barrier_wait(u32 barrier, u32 parity) {

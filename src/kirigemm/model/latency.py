@@ -140,7 +140,14 @@ class Model:
 
     def bound(self, prices: Prices, index: int) -> str:
         """The name of what most limits one candidate."""
-        terms_us = [row.item(index) for row in prices.side_by_side_us]
+        multiplies, latency, instructions, l2, dram = prices.side_by_side_us
+        terms_us = (
+            multiplies.item(index),
+            latency.item(index),
+            instructions.item(index),
+            l2.item(index),
+            dram.item(index),
+        )
         longest_us = max(terms_us)
         if prices.fixed_us.item(index) > longest_us:
             return "launch"
@@ -168,18 +175,18 @@ class Model:
 
 
 def model_for(gpu: Gpu, m: int, n: int, k: int, sparse: bool) -> Model:
-    """The sizes are at least 1."""
-    alignment = (k % _SECTOR_ELEMENTS > 0, n % _SECTOR_ELEMENTS > 0)
-    output_digits = ((m * n).bit_length() + 1) // 2  # in base 4
-    return _model(gpu, sparse, m_class(m), alignment, output_digits, m | n | k < _MAX_SINGLE_PRECISION_SIZE)
+    """The sizes are at least 1. Finer classes would have fewer candidates, but would not stay in the CPU's cache."""
+    outputs = 1 if m * n < 2**16 else 2**16 if m * n < 2**20 else 2**20
+    modest = m | n | k < _MAX_SINGLE_PRECISION_SIZE
+    return _model(gpu, sparse, m_class(m), k % _SECTOR_ELEMENTS > 0, n % _SECTOR_ELEMENTS > 0, outputs, modest)
 
 
 @functools.lru_cache(maxsize=1024)
-def _model(gpu: Gpu, sparse: bool, m: int, alignment: tuple[bool, bool], output_digits: int, modest: bool) -> Model:
-    rates = _rates(gpu, sparse, m, alignment)
-    return Model(gpu, work(sparse, m), rates, 4 ** (output_digits - 1), np.float32 if modest else np.float64)
+def _model(gpu: Gpu, sparse: bool, m: int, split_loads: bool, split_stores: bool, outputs: int, modest: bool) -> Model:
+    rates = _rates(gpu, sparse, m, split_loads, split_stores)
+    return Model(gpu, work(sparse, m), rates, outputs, np.float32 if modest else np.float64)
 
 
 @functools.lru_cache(maxsize=256)
-def _rates(gpu: Gpu, sparse: bool, m: int, alignment: tuple[bool, bool]) -> Rates:
-    return Rates(gpu, work(sparse, m), *alignment)
+def _rates(gpu: Gpu, sparse: bool, m: int, split_loads: bool, split_stores: bool) -> Rates:
+    return Rates(gpu, work(sparse, m), split_loads, split_stores)

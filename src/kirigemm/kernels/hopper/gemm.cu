@@ -32,7 +32,8 @@ INLINE void produce(const Params& p, const TensorMap& map, bool is_a, u32 smem) 
     // which stays coherent, and that keeps DRAM busy across the gap between two kernels.
     const u32 prefetch_end = is_weight ? steps.begin * BLOCKS + p.prefetch_blocks : 0;
 #pragma unroll 1
-    for (u32 block = steps.begin * BLOCKS; block < prefetch_end; ++block) tma_prefetch(map, box_at(is_a, corner, block), policy);
+    for (u32 block = steps.begin * BLOCKS; block < prefetch_end; ++block)
+        tma_prefetch(map, box_at(is_a, corner, block), policy);
     wait_for_earlier_kernels();
 
     while (true) {
@@ -65,7 +66,8 @@ using Metadata = u32[BLOCKS][SLABS];
 // A store that never happens, placed after the wait, keeps the register occupied until then.
 INLINE void hold_until_here(const Metadata& metadata, const Ring& ring) {
 #pragma unroll
-    for (u32 i = 0; i < BLOCKS * SLABS; ++i) store_shared_if(ring.stages == 0, ring.smem, metadata[i / SLABS][i % SLABS]);
+    for (u32 i = 0; i < BLOCKS * SLABS; ++i)
+        store_shared_if(ring.stages == 0, ring.smem, metadata[i / SLABS][i % SLABS]);
 }
 
 INLINE void load_metadata(Metadata& metadata, u32 slabs) {
@@ -78,7 +80,7 @@ INLINE void load_metadata(Metadata& metadata, u32 slabs) {
     }
 }
 
-// Starts the multiplies of a stage's first COUNT blocks, as one group. `slabs` is where the warpgroup's part of A starts.
+// Starts the multiplies of a stage's first COUNT blocks, as one group. `slabs` is this warpgroup's part of A.
 template <u32 COUNT>
 INLINE void multiply_stage(Accumulators& acc, const Metadata& metadata, u32 stage, u32 slabs, bool accumulate) {
     // In a cluster, the high bits of an address name the CTA.
@@ -91,7 +93,8 @@ INLINE void multiply_stage(Accumulators& acc, const Metadata& metadata, u32 stag
         for (u32 part = 0; part < PARTS; ++part)
 #pragma unroll
             for (u32 slab = 0; slab < SLABS; ++slab) {
-                const u64 a = matrix_descriptor<32 * PARTS>(a16 + (block * A_BYTES + slab * SLAB_BYTES + part * 32) / 16);
+                const u64 a =
+                    matrix_descriptor<32 * PARTS>(a16 + (block * A_BYTES + slab * SLAB_BYTES + part * 32) / 16);
                 const u64 b = matrix_descriptor<128>(b16 + (block * B_BYTES + part * 128 / PARTS) / 16);
                 const bool add = accumulate || block || part;
                 if (part % 2) wgmma<1>(acc[slab], a, b, metadata[block][slab], add);
@@ -110,7 +113,8 @@ INLINE void multiply_tile(Accumulators& acc, Ring& ring, const Releaser& release
         const u32 slabs = ring.stage() + BLOCKS * B_BYTES + writer.warpgroup * SLABS * SLAB_BYTES;
         Metadata metadata = {};
         if constexpr (SPARSE) load_metadata(metadata, slabs);
-        if (blocks_in_step(writer.p, step) == BLOCKS) multiply_stage<BLOCKS>(acc, metadata, ring.stage(), slabs, step != steps.begin);
+        if (blocks_in_step(writer.p, step) == BLOCKS)
+            multiply_stage<BLOCKS>(acc, metadata, ring.stage(), slabs, step != steps.begin);
         else multiply_stage<1>(acc, metadata, ring.stage(), slabs, step != steps.begin);
         if constexpr (!SPARSE) {
             wgmma_wait<1>();

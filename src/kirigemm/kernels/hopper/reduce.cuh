@@ -31,7 +31,8 @@ INLINE void store_quad(const Params& p, const Output& out, u32 inner, u32 outer,
 }
 
 // A quad is four neighbours on a line. Remote loads are slow, so each thread keeps QUADS x RANKS of them in flight.
-template <u32 QUADS, u32 RANKS> INLINE void sum_partials(const Params& p, const Output& out, u32 partial, Corner corner) {
+template <u32 QUADS, u32 RANKS>
+INLINE void sum_partials(const Params& p, const Output& out, u32 partial, Corner corner) {
     const u32 per_line = (p.a_is_inner ? TILE_A : TILE_B) / 4, pitch = p.a_is_inner ? PARTIAL_PITCH_A : PARTIAL_PITCH_B;
     const u32 inner = p.a_is_inner ? corner.a : corner.b, outer = p.a_is_inner ? corner.b : corner.a;
     const u32 quads = min(p.a_is_inner ? TILE_B : TILE_A, p.size_outer - outer) * per_line;
@@ -67,7 +68,8 @@ template <u32 QUADS, u32 RANKS> INLINE void sum_partials(const Params& p, const 
     }
 }
 
-INLINE void reduce_tile(const Params& p, const Output& out, const Accumulators& acc, Corner corner, u32 smem, u32 warpgroup) {
+INLINE void reduce_tile(const Params& p, const Output& out, const Accumulators& acc, Corner corner, u32 smem,
+                        u32 warpgroup) {
     const u32 partial = smem + STAGING_OFFSET;
     sync_threads(1, CONSUMER_THREADS);  // every warp has finished with the ring
     if (p.a_is_inner) write_partial<true>(partial, acc, warpgroup);

@@ -8,7 +8,9 @@ using Accumulators = float[SLABS][TILE_B / 2];
 constexpr u32 ACCUMULATORS = SLABS * TILE_B / 2;
 
 INLINE float& accumulator(Accumulators& acc, u32 i) { return acc[i / (TILE_B / 2)][i % (TILE_B / 2)]; }
-INLINE u32 packed(Accumulators& acc, u32 pair) { return pack(accumulator(acc, 2 * pair), accumulator(acc, 2 * pair + 1)); }
+INLINE u32 packed(Accumulators& acc, u32 pair) {
+    return pack(accumulator(acc, 2 * pair), accumulator(acc, 2 * pair + 1));
+}
 
 struct Output {
     const TensorMap& map;  // valid only if `out_aligned`
@@ -122,7 +124,8 @@ struct TileWriter {
     }
 
     __device__ Corner corner_of_round(u32 round) const {
-        return {corner.a + (warpgroup * SLABS + round / ROUNDS_PER_SLAB) * SLAB_ROWS, corner.b + round % ROUNDS_PER_SLAB * ROUND};
+        return {corner.a + (warpgroup * SLABS + round / ROUNDS_PER_SLAB) * SLAB_ROWS,
+                corner.b + round % ROUNDS_PER_SLAB * ROUND};
     }
 
     __device__ void send(u32 buffer, u32 round) const {
