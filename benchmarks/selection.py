@@ -68,7 +68,7 @@ def ours(*, sparse=False, calls=1):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shapes", type=int, default=500, help="how many shapes to time")
+    parser.add_argument("--shapes", type=int, default=2000, help="how many shapes to time")
     count = parser.parse_args().shapes
     if not 1 <= count <= 100_000:
         parser.error("--shapes must be between 1 and 100,000")
