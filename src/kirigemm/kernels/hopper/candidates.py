@@ -17,13 +17,8 @@ class Candidate:
     """A config but for its stages, grid and tile order, which follow from the shape."""
 
     def __init__(self, tile: Tile, swap: bool, ctas_per_sm: int, split_k: int, multicast: str) -> None:
-        self.tile, self.swap, self.ctas_per_sm, self.split_k, self.multicast = (
-            tile,
-            swap,
-            ctas_per_sm,
-            split_k,
-            multicast,
-        )
+        self.tile, self.swap, self.ctas_per_sm = tile, swap, ctas_per_sm
+        self.split_k, self.multicast = split_k, multicast
         self.cluster = split_k if multicast == "none" else 2
         self.tile_m, self.tile_n = (tile.columns, tile.rows) if swap else (tile.rows, tile.columns)
         # A unit is the work of one cluster.
