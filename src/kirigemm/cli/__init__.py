@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from kirigemm import __version__
-from kirigemm.cli import bench, choices, machine
+from kirigemm.cli import bench, choices, machine, prune
 from kirigemm.errors import InputError, KirigemmError
 
 # Typer exports this subclass alone, whether it uses the installed Click or a copy of its own.
@@ -23,6 +23,7 @@ _app.command(context_settings=_SIZES)(choices.explain)
 _app.command()(machine.gpus)
 _app.command()(machine.info)
 _app.command()(bench.bench)
+_app.command()(prune.prune)
 
 
 @_app.callback(invoke_without_command=True)

@@ -1,0 +1,1 @@
+"""Prunes safetensors checkpoints on the disk, for `kirigemm prune`. It needs neither torch nor a GPU."""

@@ -1,0 +1,55 @@
+"""What a tensor's name tells of its layer. A checkpoint records no layer types, so the names have to serve."""
+
+import enum
+import re
+
+
+class Kind(enum.Enum):
+    """Each value is the reason that the report gives when such a layer stays dense."""
+
+    LINEAR = "linear layer"
+    LINEAR_OR_CONV1D = "linear or Conv1D layer"
+    EMBEDDING = "embedding"
+    HEAD = "head"
+    NORM = "norm"
+    ROUTER = "router"
+    UNKNOWN = "not known as a linear layer"
+
+
+def _part(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(^|\.)({pattern})\.")
+
+
+def _last_part(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(^|\.)({pattern})\.weight$")
+
+
+# The first match wins. A router comes before a head, because Switch Transformers has "router.classifier".
+_KINDS = {
+    Kind.ROUTER: _part(r"\w*router\w*|gate|\w*expert_gate"),
+    Kind.HEAD: _part(r"(\w+_)?heads?|classifier|score|cls|pooler|qa_outputs|embed_out"),
+    Kind.EMBEDDING: _part(r"\w*embed\w*|(\w+_)?emb|wte|wpe|relative_attention_bias|^shared|^model\.shared"),
+    Kind.NORM: _last_part(r"\w*norm\w*|ln(_\w+|\d*)"),
+    Kind.LINEAR_OR_CONV1D: _last_part(r"c_attn|q_attn|c_proj|c_fc\w*"),
+    Kind.LINEAR: _last_part(
+        r"\w+_proj(_\w+)?|proj|\w+_lin|lin\d|linear(_\w+|\d*)|fc(_in|_out|\d*)|(\w+_)?dense(_\w+)?"
+        r"|query|key|value|query_key_value|w?qkv|w?[qkvo]|wi(_\d)?|w[123]|to_[qkv]|to_out\.0"
+    ),
+}
+_BLOCK_NUMBER = re.compile(r"(^|\.)\d+\.")
+
+# Models that share GPT-2's layer names. Conv1D stores [input, output], and torch's Linear stores [output, input].
+INPUT_AXIS_BY_MODEL_TYPE = {
+    **dict.fromkeys(("gpt2", "openai-gpt", "imagegpt", "decision_transformer"), 0),
+    **dict.fromkeys(("gpt_bigcode", "gpt_neo", "starcoder2", "qwen", "exaone"), 1),
+}
+
+
+def kind_of(name: str) -> Kind:
+    return next((kind for kind, pattern in _KINDS.items() if pattern.search(name.lower())), Kind.UNKNOWN)
+
+
+def stack_of(name: str) -> str | None:
+    """The list of repeated blocks that holds the tensor: "model.layers" for "model.layers.7.mlp.up_proj.weight"."""
+    number = _BLOCK_NUMBER.search(name)
+    return name[: number.start()] if number else None
