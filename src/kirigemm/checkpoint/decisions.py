@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from kirigemm.checkpoint.bands import ARRAY_TYPES, GROUP
-from kirigemm.checkpoint.names import INPUT_AXIS_BY_MODEL_TYPE, Kind, kind_of, stack_of
+from kirigemm.checkpoint.names import INPUT_AXIS_BY_MODEL_TYPE, Kind, kind_of, may_be_conv1d, stack_of
 from kirigemm.checkpoint.source import Shard, Source, Tensor, pieces
 from kirigemm.errors import InputError
 
-_LAYERS = (Kind.LINEAR, Kind.LINEAR_OR_CONV1D, Kind.UNKNOWN)
+_LAYERS = (Kind.LINEAR, Kind.UNKNOWN)
 # Values of the metadata's "format" whose linear layers are [output, input]. Paddle has torch's names, transposed.
 _OUTPUT_FIRST_FORMATS = (None, "pt", "mlx")
 
@@ -58,7 +58,7 @@ class _Model:
         self._axes_by_bias: dict[str | None, set[int]] = defaultdict(set)
         self._axes_by_name: dict[str | None, set[int]] = defaultdict(set)
         for tensor in self._tensors.values():
-            if _obstacle(tensor) is None and kind_of(tensor.name) in _LAYERS and (stack := stack_of(tensor.name)):
+            if _obstacle(tensor) is None and _is_layer(tensor) and (stack := stack_of(tensor.name)):
                 self._axes_by_bias[stack] |= self._by_bias(tensor)
                 self._axes_by_name[stack] |= self._by_name(tensor)
 
@@ -102,7 +102,7 @@ class _Model:
 
         kind, stack, by_name = kind_of(tensor.name), stack_of(tensor.name), self._by_name(tensor)
         by_neighbours: set[int] = set()
-        if kind in _LAYERS and _is_weight(tensor):
+        if _is_layer(tensor) and _is_weight(tensor):
             by_neighbours = self._axes_by_bias[stack] | (self._axes_by_name[stack] if kind is Kind.UNKNOWN else set())
         if len(axes := by_name | by_neighbours) != 1:
             raise InputError(
@@ -113,7 +113,7 @@ class _Model:
             )
         if not by_name:
             return Decision(min(axes), "the layers around it")
-        return Decision(min(axes), "the model type" if kind is Kind.LINEAR_OR_CONV1D else "its name")
+        return Decision(min(axes), "the model type" if may_be_conv1d(tensor.name) else "its name")
 
     def _by_bias(self, tensor: Tensor) -> set[int]:
         """A bias is as long as the output, which settles the matter unless the weight is square."""
@@ -122,10 +122,9 @@ class _Model:
         return axes if len(axes) == 1 else set()
 
     def _by_name(self, tensor: Tensor) -> set[int]:
-        kind = kind_of(tensor.name)
-        if kind is Kind.UNKNOWN or not _is_weight(tensor) or not self._output_first:
+        if kind_of(tensor.name) is Kind.UNKNOWN or not _is_weight(tensor) or not self._output_first:
             return set()
-        if kind is Kind.LINEAR_OR_CONV1D:
+        if may_be_conv1d(tensor.name):
             return {axis for name, axis in INPUT_AXIS_BY_MODEL_TYPE.items() if name == self._model_type}
         return {1}
 
@@ -139,6 +138,11 @@ def _obstacle(tensor: Tensor) -> str | None:
     if min(tensor.shape) < GROUP:  # also keeps out the single columns into which bitsandbytes packs 4-bit weights
         return f"a side is shorter than {GROUP}"
     return None
+
+
+def _is_layer(tensor: Tensor) -> bool:
+    """Whether it could be stored either way round. A head or an embedder can itself be built of Conv1D layers."""
+    return kind_of(tensor.name) in _LAYERS or may_be_conv1d(tensor.name)
 
 
 def _is_weight(tensor: Tensor) -> bool:

@@ -8,7 +8,6 @@ class Kind(enum.Enum):
     """Each value is the reason that the report gives when such a layer stays dense."""
 
     LINEAR = "linear layer"
-    LINEAR_OR_CONV1D = "linear or Conv1D layer"
     EMBEDDING = "embedding"
     HEAD = "head"
     NORM = "norm"
@@ -24,16 +23,17 @@ def _last_part(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(^|\.)({pattern})\.weight$")
 
 
+_CONV1D_NAMES = r"c_attn|q_attn|c_proj|c_fc\w*"
 # The first match wins. A router comes before a head, because Switch Transformers has "router.classifier".
 _KINDS = {
     Kind.ROUTER: _part(r"\w*router\w*|gate|\w*expert_gate"),
     Kind.HEAD: _part(r"(\w+_)?heads?|classifier|score|cls|pooler|qa_outputs|embed_out"),
     Kind.EMBEDDING: _part(r"\w*embed\w*|(\w+_)?emb|wte|wpe|relative_attention_bias|^shared|^model\.shared"),
     Kind.NORM: _last_part(r"\w*norm\w*|ln(_\w+|\d*)"),
-    Kind.LINEAR_OR_CONV1D: _last_part(r"c_attn|q_attn|c_proj|c_fc\w*"),
     Kind.LINEAR: _last_part(
         r"\w+_proj(_\w+)?|proj|\w+_lin|lin\d|linear(_\w+|\d*)|fc(_in|_out|\d*)|(\w+_)?dense(_\w+)?"
         r"|query|key|value|query_key_value|w?qkv|w?[qkvo]|wi(_\d)?|w[123]|to_[qkv]|to_out\.0"
+        rf"|{_CONV1D_NAMES}"
     ),
 }
 _BLOCK_NUMBER = re.compile(r"(^|\.)\d+\.")
@@ -47,6 +47,10 @@ INPUT_AXIS_BY_MODEL_TYPE = {
 
 def kind_of(name: str) -> Kind:
     return next((kind for kind, pattern in _KINDS.items() if pattern.search(name.lower())), Kind.UNKNOWN)
+
+
+def may_be_conv1d(name: str) -> bool:
+    return _last_part(_CONV1D_NAMES).search(name.lower()) is not None
 
 
 def stack_of(name: str) -> str | None:
