@@ -50,7 +50,7 @@ def _pruned(w: NDArray[Any], method: str) -> NDArray[Any]:
         return pruned
     # `prune` takes 16-bit weights. Pruning ones by the full magnitudes gives the mask with nothing rounded.
     kept = _bits(sparse.prune(np.ones(w.shape, np.float16), method, scores=np.abs(w))) != 0
-    return (_bits(w) * kept).view(np.float32)
+    return np.where(kept, w, np.float32(0))
 
 
 def _bits(values: NDArray[Any]) -> NDArray[Any]:

@@ -78,13 +78,13 @@ class _Model:
     def _why_dense(self, tensor: Tensor) -> str | None:
         kind = kind_of(tensor.name)
         if kind not in _LAYERS:
-            return kind.value
+            return str(kind.value)
         if tensor.name in self._tied:
             return "tied"
         if stack_of(tensor.name) is None:  # where embeddings and heads lie, whatever they are called
             return "outside the repeated blocks"
         if kind is Kind.UNKNOWN and not self._by_bias(tensor):
-            return kind.value
+            return str(kind.value)
         return None
 
     def _axis(self, tensor: Tensor) -> Decision:

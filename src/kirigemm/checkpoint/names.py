@@ -31,7 +31,7 @@ _KINDS = {
     Kind.EMBEDDING: _part(r"\w*embed\w*|(\w+_)?emb|wte|wpe|relative_attention_bias|^shared|^model\.shared"),
     Kind.NORM: _last_part(r"\w*norm\w*|ln(_\w+|\d*)"),
     Kind.LINEAR: _last_part(
-        r"\w+_proj(_\w+)?|proj|\w+_lin|lin\d|linear(_\w+|\d*)|fc(_in|_out|\d*)|(\w+_)?dense(_\w+)?"
+        r"(\w+_)?proj(_\w+)?|\w+_lin|lin\d|(\w+_)?linear(_\w+|\d*)|fc(_in|_out|\d*)|(\w+_)?dense(_\w+)?"
         r"|query|key|value|query_key_value|w?qkv|w?[qkvo]|wi(_\d)?|w[123]|to_[qkv]|to_out\.0"
         rf"|{_CONV1D_NAMES}"
     ),
