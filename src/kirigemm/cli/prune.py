@@ -9,15 +9,16 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kirigemm.checkpoint import pruning
-from kirigemm.checkpoint.decisions import Rules
-from kirigemm.checkpoint.source import Tensor
 from kirigemm.cli.output import JsonFlag, console, print_json, print_table
 from kirigemm.errors import InputError
+
+if TYPE_CHECKING:
+    from kirigemm.checkpoint import pruning
+    from kirigemm.checkpoint.source import Tensor
 
 _REPORT_VERSION = 1
 _LOG_STEPS = 20
@@ -43,7 +44,9 @@ def prune(
     as_json: JsonFlag = False,
 ) -> None:
     """Prune a checkpoint's linear layers to 2:4 by magnitude. A language model then needs retraining."""
-    rules = Rules(include or (), exclude or (), [_pattern_and_axis(text) for text in input_axis or ()])
+    from kirigemm.checkpoint import decisions, pruning  # slow to import, and the other commands do without
+
+    rules = decisions.Rules(include or (), exclude or (), [_pattern_and_axis(text) for text in input_axis or ()])
     job = pruning.prepare(source, target, method, rules)
     errors = {}
     if not dry_run:
@@ -74,7 +77,7 @@ def _unwinding_on_signals() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[pruning.Progress]:
+def _progress() -> Iterator["pruning.Progress"]:
     from rich.progress import Progress  # slow to import, and most commands do without
 
     log, logged_steps = console(stderr=True), 0
@@ -91,7 +94,7 @@ def _progress() -> Iterator[pruning.Progress]:
         yield show
 
 
-def _report(job: pruning.Job, errors: Mapping[Tensor, float | None], dry_run: bool) -> dict[str, Any]:
+def _report(job: "pruning.Job", errors: Mapping["Tensor", float | None], dry_run: bool) -> dict[str, Any]:
     def relative(paths: list[Path]) -> list[str]:
         return [str(path.relative_to(job.source.path)) for path in paths]
 
