@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from kirigemm import __version__
-from kirigemm.cli import bench, choices, machine, prune
+from kirigemm.cli import bench, choices, machine, prune, workloads
 from kirigemm.errors import InputError, KirigemmError
 
 # Typer exports this subclass alone, whether it uses the installed Click or a copy of its own.
@@ -20,6 +20,7 @@ _app = typer.Typer(
 )
 _app.command(context_settings=_SIZES)(choices.select)
 _app.command(context_settings=_SIZES)(choices.explain)
+_app.command()(workloads.forecast)
 _app.command()(machine.gpus)
 _app.command()(machine.info)
 _app.command()(bench.bench)

@@ -1,0 +1,68 @@
+"""`kirigemm forecast`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kirigemm import workloads
+from kirigemm.cli.output import JsonFlag, print_json, print_table
+from kirigemm.errors import InputError
+from kirigemm.workloads._summary import tables
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A list of shapes, a config.json, a trace or a BLAS log.")]
+GpuNames = Annotated[
+    list[str] | None, typer.Option("--gpu", metavar="NAME", help="One of `kirigemm gpus`; may repeat. By default, all.")
+]
+Tokens = Annotated[int | None, typer.Option(metavar="COUNT", help="For a config.json: the tokens in one pass.")]
+Tp = Annotated[int, typer.Option(metavar="COUNT", help="For a config.json: the GPUs in tensor parallelism.")]
+Unfused = Annotated[bool, typer.Option("--unfused", help="For a config.json: keep q, k, v and gate, up apart.")]
+Order = Annotated[
+    str | None, typer.Option(metavar="row|column", help="For a list of shapes: column means that n is the tokens.")
+]
+DTypeName = Annotated[str | None, typer.Option(metavar="TYPE", help="Take every GEMM as bf16 or as fp16.")]
+
+
+def forecast(
+    file: File,
+    gpus: GpuNames = None,
+    tokens: Tokens = None,
+    tp: Tp = 1,
+    unfused: Unfused = False,
+    order: Order = None,
+    dtype: DTypeName = None,
+    top: Annotated[int, typer.Option(min=1, metavar="COUNT", help="How many GEMMs each table lists.")] = 40,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every GEMM to a CSV file.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Predict the time of all the GEMMs in a file. Nothing is run."""
+    _check_outputs(file, csv)
+    workload = workloads.read(file, tokens=tokens, tp=tp, fused=not unfused, order=order)
+    result = workloads.forecast(workload, gpus or None, dtype=dtype)
+    if csv:
+        csv.write_text(result.to_csv(), encoding="utf-8")
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        _print_forecast(result, top)
+
+
+def _check_outputs(file: Path, *outputs: Path | None) -> None:
+    taken = [file]
+    for path in filter(None, outputs):
+        if path.is_dir() or not path.parent.is_dir():
+            raise InputError(f"Cannot write {path}: it must be a file in a folder that exists.")
+        for other in taken:
+            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
+                raise InputError(f"Writing {path} would overwrite {other}.")
+        taken.append(path)
+
+
+def _print_forecast(result: workloads.Forecast, top: int) -> None:
+    print(f"{result.file}: {result.format}")
+    for table in tables(result, top):
+        print(f"\n{table.title}\n")
+        print_table(table.columns, table.rows)
+        if table.footer:
+            print(table.footer)
+    print("", *(total.basis for total in result.totals), *result.notes, sep="\n")

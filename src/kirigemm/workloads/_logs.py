@@ -1,0 +1,148 @@
+"""Files with one column-major call to a line: hipBLASLt, rocBLAS and cuBLASLt logs, TunableOp, and DeepBench's C++."""
+
+import functools
+import re
+from collections.abc import Callable
+
+from kirigemm.errors import FormatError, InputError
+from kirigemm.workloads._records import Record, call_of, is_gemm, record_of
+from kirigemm.workloads._text import Text, at_line
+from kirigemm.workloads._values import shown, transposed
+from kirigemm.workloads._workload import Gemm, Tally
+
+_MAX_CACHED_LINE_LENGTH = 2048
+_FLAG = re.compile(r"(?<!\S)--?([A-Za-z]\w*)(?:(?:=|\s+)(?!--?[A-Za-z])(\S+))?")
+_PAIR = re.compile(r"""\b(\w+)["']?\s*:\s*["']?([^,"'}\s]*)""")
+_DESCRIPTOR = re.compile(r"\b(\w+)=\[([^\[\]]*)\]")
+_ADDRESS = re.compile(r"\b0[xX][0-9a-fA-F]+")
+_SEPARATOR = re.compile(r"""["']?\s*[,;\t]\s*["']?""")
+_TUNABLE_OP = re.compile(r"(\w+?)TunableOp_(.+)_([NT])([NT])")
+_SIGNATURE = re.compile(r"[nt]{2}_(\d+)_(\d+)_(\d+)(?:_B_(\d+))?(?:_ld_\d+_\d+_\d+)?(?:_rw_\d)?(?:_bias_(\w+))?")
+_SCALED_TYPES = re.compile(r"((?:c10::)?Float\d_e\dm\d[a-z]*(?:_x2)?)_((?:c10::)?Float\d_e\dm\d[a-z]*(?:_x2)?)_(.+)")
+
+
+def _bench(call: str) -> Record | None:
+    record = record_of((key, value or "true") for key, value in _FLAG.findall(call))
+    if "--grouped_gemm" in call:
+        raise FormatError("Grouped GEMMs are not read. Remove these lines, or list their shapes in a table.")
+    defaults = {"trans_a": "N", "trans_b": "N", "dtype": "f16_r" if call.startswith("hipblaslt") else "f32_r"}
+    return defaults | record if is_gemm(record) and record else None
+
+
+def _profile(call: str) -> Record | None:
+    if "}" not in call:
+        raise FormatError("The mapping does not end on this line. Is the log cut short?")
+    record = record_of(_PAIR.findall(call))
+    return {"trans_a": "N", "trans_b": "N"} | record if is_gemm(record) else None
+
+
+def _rocblas_trace(call: str) -> Record | None:
+    # A complex scalar is written with a comma of its own.
+    function, *fields = _SEPARATOR.split(re.sub(r"\([^()]*\)", "0", call.strip()))
+    record: Record = {"function": function}
+    if not is_gemm(record):
+        return None
+    extended, stride = "_ex" in function, " stride" * ("strided" in function)
+    typed = {operand: f" {operand}_type" * extended for operand in "abcd"}
+    a, b, c, d = (f"pointer{typed[operand]} ld{stride}" for operand in "abcd")
+    names = f"trans_a trans_b m n k alpha {a} {b} beta {c} {d * extended} {'batch' * ('batched' in function)}".split()
+    if len(fields) < len(names):
+        raise FormatError(f"{shown(function)} has {len(fields)} arguments, but needs {len(names)}.")
+    return record | dict(zip(names, fields, strict=False))
+
+
+def _lt_trace(call: str) -> Record | None:
+    found = {
+        name.lower(): dict(field.lower().partition("=")[::2] for field in fields.split())
+        for name, fields in _DESCRIPTOR.findall(call)
+    }
+    try:
+        a, b, d, compute = (found[name] for name in ("adesc", "bdesc", "ddesc", "computedesc"))
+        trans_a, trans_b = (transposed(name, compute.get(name, "n")) for name in ("transa", "transb"))
+        record = {"m": d["rows"], "n": d["cols"], "k": a["rows" if trans_a else "cols"]}
+        record |= {"a_type": a["type"], "b_type": b["type"], "d_type": d["type"]}
+    except KeyError as error:
+        raise FormatError(f"The call has no {error.args[0]}. Is the log cut short?") from None
+    a_by_rows, b_by_rows, d_by_rows = (matrix.get("order", "").endswith("order_row") for matrix in (a, b, d))
+    return record | {
+        "trans_a": trans_a != a_by_rows,
+        "trans_b": trans_b != b_by_rows,
+        "batch": d.get("batchcount", d.get("batch_count", 1)),
+        "bias": "bias" in compute.get("epilogue", ""),
+        "compute_type": compute.get("computetype"),
+        "row_major": d_by_rows,
+    }
+
+
+def _tunable_op(call: str) -> Record | None:
+    name, signature, *_ = (*_SEPARATOR.split(call.strip().rstrip('"')), "")
+    operation, sizes = _TUNABLE_OP.fullmatch(name), _SIGNATURE.fullmatch(signature)
+    if not operation or not sizes:
+        raise FormatError(f"{shown(call)} is not an operation and a signature such as tn_4096_16_4096.")
+    kind, types, trans_a, trans_b = operation.groups()
+    m, n, k, batch, bias_type = sizes.groups()
+    record = {"m": m, "n": n, "k": k, "batch": batch or 1, "trans_a": trans_a, "trans_b": trans_b, "dtype": types}
+    if scaled := _SCALED_TYPES.fullmatch(types):
+        record |= dict(zip(("a_type", "b_type", "d_type"), scaled.groups(), strict=True))
+    return record | {"bias": "Bias" in kind or bias_type not in (None, "None")}
+
+
+def _deepbench(call: str) -> Record | None:
+    fields = call.partition("(")[2].partition(")")[0].split(",")
+    if len(fields) != 5:
+        raise FormatError(f"The tuple has {len(fields)} fields, and not m, n, k and two transposes.")
+    return dict(zip(("m", "n", "k", "trans_a", "trans_b"), fields, strict=True))
+
+
+# Each format's marker, from which the call starts: launchers put their own prefixes before it.
+_FORMATS: dict[str, tuple[str, Callable[[str], Record | None]]] = {
+    "hipBLASLt bench log": (r"hipblaslt-bench\s+-", _bench),
+    "rocBLAS bench log": (r"rocblas-bench\s+-", _bench),
+    "hipBLASLt profile": (r"""- *\{ *["']?function["']? *:""", _profile),
+    "rocBLAS profile": (r"""- *\{ *["']?rocblas_function["']? *:""", _profile),
+    "rocBLAS trace": (r"rocblas_(?!function|datatype)\w{1,60},", _rocblas_trace),
+    "cuBLASLt trace": (r"\[Trace\]\[cublasLt\w{0,20}Matmul\]", _lt_trace),
+    "hipBLASLt trace": (r"\[Trace\]\[(?:rocblaslt_matmul|hipblasLtMatmul)\]", _lt_trace),
+    "TunableOp file": (r"(?:Scaled)?Gemm[A-Za-z]{0,30}TunableOp_", _tunable_op),
+    "DeepBench source": (r"std::make_tuple\(", _deepbench),
+}
+_NAMES = tuple(_FORMATS)
+_MARKER = re.compile("|".join(f"({marker})" for marker, _ in _FORMATS.values()))
+
+
+def is_log(head: str) -> bool:
+    return bool(_MARKER.search(head))
+
+
+def read_log(text: Text, tally: Tally) -> str | None:
+    """Returns the name of the format, or None if no line is in any of them."""
+    cached = functools.lru_cache(maxsize=4096)(_call)
+    formats: dict[str, None] = {}
+    for number, line in enumerate(text.lines(), 1):
+        markers = list(_MARKER.finditer(line))
+        if not markers or line.lstrip().startswith(("#", "//")):
+            if line.strip(' \t,;"'):
+                tally.skip("lines that are not calls", number)
+            continue
+        # Processes that share a log can write onto each other's lines.
+        for marker, end in zip(markers, [*(later.start() for later in markers[1:]), len(line)], strict=True):
+            format, call = _NAMES[(marker.lastindex or 0) - 1], _ADDRESS.sub("0", line[marker.start() : end])
+            try:
+                counted = (cached if len(call) <= _MAX_CACHED_LINE_LENGTH else _call)(format, call)
+                if counted is None:
+                    tally.skip("calls that are not GEMMs", number)
+                else:
+                    tally.add(*counted)
+                    formats[format] = None
+            except InputError as error:
+                raise at_line(number, error) from None
+    if len(formats) > 1:
+        tally.note("The file mixes kinds of log. A call that two of them recorded is counted twice.")
+    if "TunableOp file" in formats:
+        tally.note("TunableOp keeps no call counts, so each row counts once.")
+    return " and ".join(formats) or None
+
+
+def _call(format: str, call: str) -> tuple[Gemm, int] | None:
+    record = _FORMATS[format][1](call)
+    return None if record is None else call_of(record, column_major=not record.get("row_major"))

@@ -1,0 +1,153 @@
+"""Recognises a file's format from its content, and hands it to the reader for that."""
+
+import dataclasses
+import itertools
+import operator
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from kirigemm.errors import FormatError, InputError, InputTypeError, UnsupportedError
+from kirigemm.problem import MAX_SIZE
+from kirigemm.workloads._json_stream import JsonStream
+from kirigemm.workloads._logs import is_log, read_log
+from kirigemm.workloads._model_config import read_config
+from kirigemm.workloads._records import add_record, field_name, record_of
+from kirigemm.workloads._tables import find_header, read_table
+from kirigemm.workloads._text import Text, at_line, open_text
+from kirigemm.workloads._torch_trace import read_events
+from kirigemm.workloads._values import shown
+from kirigemm.workloads._workload import Tally, Workload
+
+_CONFIG, _TRACE, _JSON, _YAML, _TABLE = "model config", "torch profiler trace", "JSON list", "YAML list", "table"
+_MAX_KEYS = 1000
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]])')
+_YAML_START = re.compile(r"(?:[ \t]*+(?:#.*+|---[ \t]*+)?\n)*+[ \t]*-\s+[{\w\"']")
+_WRAPPED_MAPPING = re.compile(r"^- *\{[^}\n]*,[ ]*\n +\w", re.MULTILINE)
+_BITS_IN_NAME = re.compile(r"(?<![a-z0-9])a(4|8|16)w(4|8)(?![0-9])")
+
+
+def read(
+    path: str | os.PathLike[str],
+    *,
+    tokens: int | None = None,
+    tp: int = 1,
+    fused: bool = True,
+    order: str | None = None,
+) -> Workload:
+    """The GEMMs in a file. `tokens`, `tp` and `fused` are for a model's config, and `order` for a list of shapes."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputTypeError(f"The file must be given as a path, not as {type(path).__name__}.")
+    if order not in (None, "row", "column"):
+        raise InputError(f"The order must be 'row' or 'column', not {order!r}.")
+    tokens, tp = None if tokens is None else _positive("tokens", tokens), _positive("tp", tp)
+    file, tally = Path(path), Tally()
+    try:
+        with open_text(file) as text:
+            format, config = _read(text, tally, order)
+        if config:
+            read_config(config, tally, tokens, tp, fused)
+        elif tokens is not None or tp != 1 or not fused:
+            raise InputError(f"--tokens, --tp and --unfused are for a model's config, but this is a {format}.")
+        if order and format not in (_TABLE, _JSON, _YAML):
+            raise InputError(f"--order is for a list of shapes, but a {format} has an order of its own.")
+        workload = tally.workload(file.name, format)
+        if not workload.counts:
+            raise FormatError(" ".join((f"This {format} holds no GEMM.", *workload.notes)))
+    except InputError as error:
+        raise type(error)(f"{file}: {error}") from None
+    return _typed_by_name(workload)
+
+
+def _positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise InputTypeError(f"{name} must be an integer, not {value!r}.")
+    if not 1 <= value <= MAX_SIZE:
+        raise InputError(f"{name} must be from 1 to {MAX_SIZE:,}, not {value}.")
+    return operator.index(value)
+
+
+def _read(text: Text, tally: Tally, order: str | None) -> tuple[str, dict[str, Any] | None]:
+    """The format's name and, if the file is a model's config, its fields."""
+    if _JSON_START.match(text.head):
+        return _read_json(JsonStream(text.chunks), tally, order)
+    if header := find_header(text.head):
+        read_table(text, tally, *header, order)
+        return _TABLE, None
+    if _YAML_START.match(text.head) and (not is_log(text.head) or _WRAPPED_MAPPING.search(text.head)):
+        from kirigemm.workloads._yaml_stream import yaml_entries  # PyYAML is slow to import
+
+        _add_entries(((line, dict(pairs)) for line, pairs in yaml_entries(text)), tally, order)
+        return _YAML, None
+    if format := read_log(text, tally):  # whose first call may come after any amount of other output
+        return format, None
+    raise FormatError(
+        "No GEMM was found. It is not a table with columns m, n and k, a JSON or YAML list of them, a config.json, "
+        "a torch profiler trace, a TunableOp file, or a log of hipBLASLt, rocBLAS or cuBLASLt."
+    )
+
+
+def _read_json(stream: JsonStream, tally: Tally, order: str | None) -> tuple[str, dict[str, Any] | None]:
+    format = _JSON
+    while start := stream.peek():  # JSON Lines has many documents
+        if start == "[":
+            format = _read_array(stream, tally, order)
+            continue
+        line, fields, listed = stream.line, {}, False
+        for key in stream.keys():  # noqa: SIM118  (not a dict)
+            if key in ("traceEvents", "gemms", "shapes") and stream.peek() == "[":
+                format, listed = _read_array(stream, tally, order, is_trace=key == "traceEvents"), True
+            elif len(fields) >= _MAX_KEYS:
+                raise at_line(line, UnsupportedError(f"The object has more keys than the limit of {_MAX_KEYS:,}."))
+            else:
+                fields[key] = stream.value()
+        if listed:
+            continue
+        if "model_type" in fields and not tally.counts:
+            if stream.peek():
+                raise at_line(stream.line, FormatError("Something follows the end of the model's config."))
+            return _CONFIG, fields
+        if not any(field_name(key) in ("m", "n", "k") for key in fields):
+            raise at_line(
+                line, FormatError("The object has no model_type, traceEvents, gemms or shapes, or m, n and k.")
+            )
+        _add_entries([(line, fields)], tally, order)
+    return format, None
+
+
+def _read_array(stream: JsonStream, tally: Tally, order: str | None, is_trace: bool = False) -> str:
+    rest = stream.items()
+    first = list(itertools.islice(rest, 1))
+    if is_trace or any(isinstance(item, dict) and "ph" in item for _, item in first):
+        read_events(itertools.chain(first, rest), tally)
+        return _TRACE
+    _add_entries(itertools.chain(first, rest), tally, order)
+    return _JSON
+
+
+def _add_entries(entries: Iterable[tuple[int, Any]], tally: Tally, order: str | None) -> None:
+    for line, entry in entries:
+        try:
+            if isinstance(entry, list) and len(entry) == 3:
+                entry = dict(zip("mnk", entry, strict=True))
+            if not isinstance(entry, dict):
+                raise FormatError(f"{shown(entry)} is neither [m, n, k] nor a mapping with those keys.")
+            add_record(tally, record_of(entry.items()), line, order)
+        except InputError as error:
+            raise at_line(line, error) from None
+
+
+def _typed_by_name(workload: Workload) -> Workload:
+    """AITER gives the widths of quantized operands in a file's name alone. They must not pass for bf16."""
+    bits = _BITS_IN_NAME.search(workload.file.lower())
+    if not bits or any(gemm.dtype or gemm.w_dtype for gemm in workload.counts):
+        return workload
+    typed = {gemm: gemm._replace(dtype=f"{bits[1]}-bit", w_dtype=f"{bits[2]}-bit") for gemm in workload.counts}
+    return dataclasses.replace(
+        workload,
+        counts={typed[gemm]: count for gemm, count in workload.counts.items()},
+        names={typed[gemm]: names for gemm, names in workload.names.items()},
+        notes=(*workload.notes, f"The operands' widths come from {bits[0]!r} in the file's name."),
+    )

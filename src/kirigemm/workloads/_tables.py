@@ -1,0 +1,83 @@
+"""Tables with a header: CSV, TSV and their relatives."""
+
+import csv
+from collections.abc import Iterable, Iterator
+
+from kirigemm.errors import FormatError, InputError
+from kirigemm.workloads._records import add_record, field_name, record_of
+from kirigemm.workloads._text import Text, at_line
+from kirigemm.workloads._values import shown
+from kirigemm.workloads._workload import Tally
+
+MAX_TITLE_LINES = 100
+_DELIMITERS = ",;\t| "
+_SIZES = {"m", "n", "k"}
+
+
+def find_header(head: str) -> tuple[int, str] | None:
+    """How many lines are above the header, and its delimiter."""
+    for index, line in enumerate(head.split("\n")[: MAX_TITLE_LINES + 1]):
+        for delimiter in _DELIMITERS:
+            cells = [cell for cell in line.split(delimiter) if cell.strip()]
+            # A title such as "Shapes (M, N, K) of the model" names the sizes too, among words that are no columns.
+            prose = delimiter == " " and (any(c in line for c in ",;\t|") or not all(map(field_name, cells)))
+            if _is_header(cells) and not prose:
+                return index, delimiter
+    return None
+
+
+def read_table(text: Text, tally: Tally, titles: int, delimiter: str, order: str | None) -> None:
+    lines = text.lines()
+    for number in range(1, titles + 1):
+        if next(lines).strip(_DELIMITERS):
+            tally.skip("lines above the header", number)
+    header: list[str] = []
+    for number, cells in _rows(lines, delimiter, titles + 1):
+        try:
+            if _is_header(cells):  # again wherever tables were joined
+                header = cells
+            elif len(cells) > len(header) > 0:
+                raise FormatError(
+                    f"It has {len(cells)} fields, but the header has {len(header)}. "
+                    f"A number or name with {delimiter!r} in it needs quotes."
+                )
+            else:
+                record = record_of(zip(header, cells, strict=False))
+                if cells[0].startswith("#") and not record.keys() >= _SIZES:
+                    tally.skip("comments", number)
+                elif not any(cell.strip("-:= ") for cell in cells):
+                    continue  # the rule under a Markdown header
+                elif not record.keys() & _SIZES:
+                    raise FormatError(
+                        f"{shown(delimiter.join(cells))} has no m, n or k. Remove it, or put # before it."
+                    )
+                else:
+                    add_record(tally, record, number, order, decimal_comma=delimiter == ";")
+        except InputError as error:
+            if cells[0].startswith("#") and field_name(header[0]) != "name":
+                tally.skip("comments", number)
+            else:
+                raise at_line(number, error) from None
+    if unused := [cell for cell in header if cell and not field_name(cell)]:
+        tally.note(f"Columns not used: {', '.join(map(shown, unused[:30]))}{', ...' * (len(unused) > 30)}.")
+
+
+def _is_header(cells: list[str]) -> bool:
+    return {field_name(cell) for cell in cells} >= _SIZES
+
+
+def _rows(lines: Iterable[str], delimiter: str, first: int) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the line that it starts on, and without empty cells at its end."""
+    ended = (f"{line.strip(' ')}\n" for line in lines)
+    reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = first
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield number, cells
+            number = first + reader.line_num
+    except csv.Error as error:
+        raise at_line(number, FormatError(f"A field is too long, or its quotes do not match: {error}.")) from None

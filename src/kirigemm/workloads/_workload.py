@@ -1,0 +1,89 @@
+"""What every reader gives: distinct GEMMs, their call counts, and notes on whatever was not read."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kirigemm.errors import UnsupportedError
+
+MAX_DISTINCT = 100_000
+_MAX_NAMES = 8
+_MAX_NAME_LENGTH = 100
+_MAX_KINDS_SKIPPED = 20
+
+
+class Gemm(NamedTuple):
+    """`batch` products `x[m, k] @ w[n, k].T` in one call. A type is None where the file does not give it."""
+
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    dtype: str | None = None  # of x
+    w_dtype: str | None = None
+    out_dtype: str | None = None
+    x_layout: str = "mk"  # the order in memory, outermost first: or "km"
+    w_layout: str = "nk"  # or "kn"
+    bias: bool = False
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    def swapped(self) -> "Gemm":
+        """The transposed product, which is how a column-major library sees the same memory."""
+        return self._replace(
+            m=self.n,
+            n=self.m,
+            dtype=self.w_dtype,
+            w_dtype=self.dtype,
+            x_layout=self.w_layout.replace("n", "m"),
+            w_layout=self.x_layout.replace("m", "n"),
+        )
+
+
+@dataclass(frozen=True)
+class Workload:
+    file: str  # its name, without the folder
+    format: str
+    counts: dict[Gemm, int]  # in the order of first appearance
+    names: dict[Gemm, tuple[str, ...]]
+    notes: tuple[str, ...]  # what was skipped or assumed
+
+
+class Tally:
+    """Collects a workload, in memory that depends on its distinct GEMMs alone."""
+
+    def __init__(self) -> None:
+        self.counts: dict[Gemm, int] = {}
+        self._names: dict[Gemm, dict[str, None]] = {}
+        self._notes: dict[str, None] = {}
+        self._skipped: dict[str, list[int]] = {}
+
+    def add(self, gemm: Gemm, count: int = 1, name: str = "") -> None:
+        self.counts[gemm] = self.counts.get(gemm, 0) + count
+        if len(self.counts) > MAX_DISTINCT:
+            raise UnsupportedError(f"There are more distinct GEMMs than the limit of {MAX_DISTINCT:,}.")
+        if name:
+            names = self._names.setdefault(gemm, {})
+            name = printable(name)
+            if name not in names:
+                names[name if len(names) < _MAX_NAMES else "..."] = None
+
+    def note(self, text: str) -> None:
+        self._notes[text] = None
+
+    def skip(self, what: str, line: int) -> None:
+        if what not in self._skipped and len(self._skipped) >= _MAX_KINDS_SKIPPED:
+            what = "other entries"
+        self._skipped.setdefault(what, [0, line])[0] += 1
+
+    def workload(self, file: str, format: str) -> Workload:
+        skipped = (f"Not read: {what} ({n:,}, from line {line:,})." for what, (n, line) in self._skipped.items())
+        names = {gemm: tuple(self._names.get(gemm, ())) for gemm in self.counts}
+        return Workload(printable(file), format, self.counts, names, (*self._notes, *skipped))
+
+
+def printable(text: str) -> str:
+    """A file's text as one short line, without the control characters that a terminal would obey."""
+    cut = text if len(text) <= _MAX_NAME_LENGTH else text[:_MAX_NAME_LENGTH] + "..."
+    return cut if cut.isprintable() else "".join(c if c.isprintable() else " " for c in cut)
