@@ -21,6 +21,7 @@ _app = typer.Typer(
 _app.command(context_settings=_SIZES)(choices.select)
 _app.command(context_settings=_SIZES)(choices.explain)
 _app.command()(workloads.forecast)
+_app.command()(workloads.precompile)
 _app.command()(machine.gpus)
 _app.command()(machine.info)
 _app.command()(bench.bench)

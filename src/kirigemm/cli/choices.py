@@ -30,7 +30,7 @@ def select(
     as_json: JsonFlag = False,
 ) -> None:
     """Pick the kernel for x[M, K] @ w[N, K].T. Nothing is run."""
-    problem, card = Problem(m, n, k, dtype, sparse), _card(gpu)
+    problem, card = Problem(m, n, k, dtype, sparse), named_or_present(gpu)
     ranked = selection.rank(problem, card, top=top)
     best = ranked[0]
     dense_us = selection.select(Problem(m, n, k, dtype), card).latency_us
@@ -59,14 +59,14 @@ def explain(
     as_json: JsonFlag = False,
 ) -> None:
     """Show where the pick's time goes, and why the others lost."""
-    explanation = selection.explain(Problem(m, n, k, dtype, sparse), _card(gpu))
+    explanation = selection.explain(Problem(m, n, k, dtype, sparse), named_or_present(gpu))
     if as_json:
         print_json(explanation.to_dict())
     else:
         print(explanation)
 
 
-def _card(name: str | None) -> hardware.Gpu:
+def named_or_present(name: str | None) -> hardware.Gpu:
     if name is not None:
         return hardware.profile(name)
     try:

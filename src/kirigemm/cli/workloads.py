@@ -1,13 +1,16 @@
-"""`kirigemm forecast`."""
+"""`kirigemm forecast` and `kirigemm precompile`."""
 
+import collections
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kirigemm import workloads
+from kirigemm import jit, workloads
+from kirigemm.cli.choices import SparseFlag, named_or_present
 from kirigemm.cli.output import JsonFlag, print_json, print_table
-from kirigemm.errors import InputError
+from kirigemm.errors import InputError, UnsupportedError
+from kirigemm.workloads import _precompile
 from kirigemm.workloads._summary import tables
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A list of shapes, a config.json, a trace or a BLAS log.")]
@@ -33,18 +36,53 @@ def forecast(
     dtype: DTypeName = None,
     top: Annotated[int, typer.Option(min=1, metavar="COUNT", help="How many GEMMs each table lists.")] = 40,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every GEMM to a CSV file.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a report with charts.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Predict the time of all the GEMMs in a file. Nothing is run."""
-    _check_outputs(file, csv)
+    _check_outputs(file, csv, html)
     workload = workloads.read(file, tokens=tokens, tp=tp, fused=not unfused, order=order)
     result = workloads.forecast(workload, gpus or None, dtype=dtype)
     if csv:
         csv.write_text(result.to_csv(), encoding="utf-8")
+    if html:
+        html.write_text(result.to_html(), encoding="utf-8")
     if as_json:
         print_json(result.to_dict())
     else:
         _print_forecast(result, top)
+
+
+def precompile(
+    file: File,
+    gpus: Annotated[
+        list[str] | None,
+        typer.Option("--gpu", metavar="NAME", help="One of `kirigemm gpus`; may repeat. By default, the card present."),
+    ] = None,
+    tokens: Tokens = None,
+    tp: Tp = 1,
+    unfused: Unfused = False,
+    order: Order = None,
+    dtype: DTypeName = None,
+    sparse: SparseFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compile the kernels for the GEMMs in a file into the cache."""
+    cards = [named_or_present(name) for name in gpus] if gpus else [named_or_present(None)]
+    workload = workloads.read(file, tokens=tokens, tp=tp, fused=not unfused, order=order)
+    result = _precompile.precompile(workload, cards, dtype, sparse)
+    if not result.kernels:
+        reasons = "; ".join(list(dict.fromkeys(result.skipped.values()))[:5])
+        raise UnsupportedError(f"{file}: None of its GEMMs can be compiled: {reasons}.")
+    if as_json:
+        skipped = [gemm._asdict() | {"reason": reason} for gemm, reason in result.skipped.items()]
+        print_json(result._asdict() | {"skipped": skipped, "cache": str(jit.cache_dir())})
+        return
+    print(f"{result.kernels} kernels are in {jit.cache_dir()}; {result.compiled} of them had to be compiled.")
+    for reason, count in collections.Counter(result.skipped.values()).most_common():
+        print(f"Skipped {count:,} of the GEMMs: {reason}.")
+    for note in result.notes:
+        print(note)
 
 
 def _check_outputs(file: Path, *outputs: Path | None) -> None:

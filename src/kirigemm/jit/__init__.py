@@ -5,7 +5,7 @@ from kirigemm.jit.cache import cache_dir
 from kirigemm.jit.nvrtc import Compiled, compile_source
 from kirigemm.launch import Source
 
-__all__ = ["Compiled", "cache_dir", "compile_source", "cubin"]
+__all__ = ["Compiled", "cache_dir", "compile_source", "cubin", "is_cached"]
 
 
 def cubin(source: Source, arch: str) -> bytes:
@@ -13,9 +13,17 @@ def cubin(source: Source, arch: str) -> bytes:
 
     Callers that miss at the same moment each compile, and publish the same bytes: there is no lock to be left held.
     """
-    key = cache.key(nvrtc.version(), *nvrtc.options(source, arch), source.entry, source.text)
+    key = _key(source, arch)
     code = cache.read(key)
     if code is None:
         code = compile_source(source, arch).cubin
         cache.write(key, code)
     return code
+
+
+def is_cached(source: Source, arch: str) -> bool:
+    return cache.read(_key(source, arch)) is not None
+
+
+def _key(source: Source, arch: str) -> str:
+    return cache.key(nvrtc.version(), *nvrtc.options(source, arch), source.entry, source.text)

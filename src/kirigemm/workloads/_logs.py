@@ -121,7 +121,7 @@ def read_log(text: Text, tally: Tally) -> str | None:
     for number, line in enumerate(text.lines(), 1):
         markers = list(_MARKER.finditer(line))
         if not markers or line.lstrip().startswith(("#", "//")):
-            if line.strip(' \t,;"'):
+            if line.strip(' \t,;"') and not line.lstrip('"').startswith("Validator"):  # TunableOp's header
                 tally.skip("lines that are not calls", number)
             continue
         # Processes that share a log can write onto each other's lines.

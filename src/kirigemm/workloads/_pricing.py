@@ -13,6 +13,7 @@ from kirigemm.dtypes import BF16, DTYPES, as_dtype
 from kirigemm.errors import InputError
 from kirigemm.problem import MAX_SIZE, Problem
 from kirigemm.workloads._reading import read
+from kirigemm.workloads._report import report
 from kirigemm.workloads._workload import Gemm, Workload
 
 FORMAT_VERSION = 1
@@ -79,7 +80,8 @@ class Total:
         known = f"{self.gpu}: kirigemm's {self.kernel_family} kernels; evidence: {self.evidence}."
         if self.median_error is None or self.sparse_median_error is None:
             return f"{known} The error on this card has not been measured."
-        return f"{known} The median error of one GEMM is {self.median_error:.1%} dense, {self.sparse_median_error:.1%} 2:4."
+        errors = f"{self.median_error:.1%} dense and {self.sparse_median_error:.1%} in 2:4"
+        return f"{known} The median error of one GEMM's time, in bf16, is {errors}."
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,9 @@ class Forecast:
         writer.writerows([*map(_cell, vars(row).values()), FORMAT_VERSION] for row in self.gemms)
         return out.getvalue()
 
+    def to_html(self) -> str:
+        return report(self)
+
 
 def forecast(
     workload: Workload | str | os.PathLike[str], gpus: str | Iterable[str] | None = None, *, dtype: object = None
@@ -117,8 +122,7 @@ def forecast(
     cards = list(dict.fromkeys(map(hardware.profile, names)))
     if not cards:
         raise InputError(f"Name at least one GPU: {', '.join(hardware.profile_names())}.")
-    forced = None if dtype is None else as_dtype(dtype).name
-    workload = _typed(workload if isinstance(workload, Workload) else read(workload), forced)
+    workload = typed(workload if isinstance(workload, Workload) else read(workload), dtype)
     rows: list[Row] = []
     totals = []
     for card in cards:
@@ -128,18 +132,19 @@ def forecast(
     return Forecast(workload.file, workload.format, tuple(rows), tuple(totals), workload.notes)
 
 
-def _typed(workload: Workload, forced: str | None) -> Workload:
-    """With `forced` for every type or, failing that, bf16 where the file gives none."""
+def typed(workload: Workload, dtype: object) -> Workload:
+    """With `dtype` for every type or, failing that, bf16 where the file gives none."""
+    forced = None if dtype is None else as_dtype(dtype).name
     counts: dict[Gemm, int] = {}
     names: dict[Gemm, tuple[str, ...]] = {}
     for gemm, count in workload.counts.items():
         x_type = gemm.dtype or BF16.name
         out_type = gemm.out_dtype or (x_type if x_type in _PRICED_TYPES else None)
-        typed = gemm._replace(
+        key = gemm._replace(
             dtype=forced or x_type, w_dtype=forced or gemm.w_dtype or x_type, out_dtype=forced or out_type
         )
-        counts[typed] = counts.get(typed, 0) + count
-        names[typed] = tuple(dict.fromkeys(names.get(typed, ()) + workload.names.get(gemm, ())))
+        counts[key] = counts.get(key, 0) + count
+        names[key] = tuple(dict.fromkeys(names.get(key, ()) + workload.names.get(gemm, ())))
     notes = workload.notes
     if forced:
         notes += (f"Every GEMM is taken as {forced}, whatever the file says.",)
@@ -160,14 +165,14 @@ def _on_card(workload: Workload, card: hardware.Gpu) -> tuple[list[Row], Total]:
     choices = {
         gemm: [selection.select(Problem(gemm.m, gemm.n, gemm.k, gemm.dtype, sparse), card) for sparse in (False, True)]
         for gemm in counts
-        if not _why_not_priced(gemm)
+        if not why_not_priced(gemm)
     }
     all_flops = sum(gemm.flops * count for gemm, count in counts.items())
     priced_flops = sum(gemm.flops * counts[gemm] for gemm in choices)
     total_us, sparse_us = (sum(pair[i].latency_us * counts[gemm] for gemm, pair in choices.items()) for i in (0, 1))
     rows = []
     for gemm, count in counts.items():
-        fields: dict[str, Any] = {"not_priced": _why_not_priced(gemm)}
+        fields: dict[str, Any] = {"not_priced": why_not_priced(gemm)}
         if gemm in choices:
             dense, sparse = choices[gemm]
             fields = basis | {
@@ -195,7 +200,7 @@ def _on_card(workload: Workload, card: hardware.Gpu) -> tuple[list[Row], Total]:
     )
 
 
-def _why_not_priced(gemm: Gemm) -> str | None:
+def why_not_priced(gemm: Gemm) -> str | None:
     reasons = []
     if gemm.dtype != gemm.w_dtype:
         reasons.append(f"no kernel for {gemm.dtype} by {gemm.w_dtype}")

@@ -24,7 +24,7 @@ from kirigemm.workloads._workload import Tally, Workload
 _CONFIG, _TRACE, _JSON, _YAML, _TABLE = "model config", "torch profiler trace", "JSON list", "YAML list", "table"
 _MAX_KEYS = 1000
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]])')
-_YAML_START = re.compile(r"(?:[ \t]*+(?:#.*+|---[ \t]*+)?\n)*+[ \t]*-\s+[{\w\"']")
+_YAML_START = re.compile(r"(?:[ \t]*+(?:#.*+|---[ \t]*+)?\n)*+[ \t]*-\s+[{&\w\"']")
 _WRAPPED_MAPPING = re.compile(r"^- *\{[^}\n]*,[ ]*\n +\w", re.MULTILINE)
 _BITS_IN_NAME = re.compile(r"(?<![a-z0-9])a(4|8|16)w(4|8)(?![0-9])")
 

@@ -25,7 +25,7 @@ _SPELLINGS = {
     "q_dtype_w": "qdtypew",
     "w_dtype": "wdtype",
     "out_dtype": "outdtype dtypeout",
-    "d_type": "",  # see `field_name`
+    "d_type": "",  # see `_field_name`
     "compute_type": "computetype",
     "x_layout": "xlayout",
     "w_layout": "wlayout",
@@ -35,16 +35,22 @@ _SPELLINGS = {
     "a_transpose": "atranspose at",
     "b_transpose": "btranspose bt",
     "lda": "lda",
+    "gpu": "gpu",
     "function": "function rocblasfunction f",
 }
 _FIELDS = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+_MAX_SPELLING_LENGTH = 80
 _TYPE_IN_FUNCTION = re.compile(r"(?:^|_)([hsdcz])gemm")
 _GEMM_FUNCTION = re.compile(r"matmul|gemm(?!t)", re.IGNORECASE)
 
 
-@functools.lru_cache(maxsize=1024)
 def field_name(spelling: str) -> str | None:
     """What a heading or key stands for, whatever its case and punctuation, or a unit in brackets after it."""
+    return _field_name(spelling) if len(spelling) <= _MAX_SPELLING_LENGTH else None
+
+
+@functools.lru_cache(maxsize=512)
+def _field_name(spelling: str) -> str | None:
     lower = spelling.lower().partition("(")[0].strip()
     return "d_type" if lower == "d_type" else _FIELDS.get(re.sub(r"[\W_]", "", lower))  # BLAS's D is the output
 
@@ -70,6 +76,8 @@ def add_record(tally: Tally, record: Record, line: int, order: str | None, *, de
     if not is_gemm(record):
         tally.skip("calls that are not GEMMs", line)
         return
+    if "gpu" in record:
+        tally.note("The entries name a GPU. All are added up, so one that is listed for two GPUs counts twice.")
     if order is None:
         if record.keys() & {"function", "lda", "a_transpose", "b_transpose"}:
             order = "column"

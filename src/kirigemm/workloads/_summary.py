@@ -12,6 +12,7 @@ class Table(NamedTuple):
     columns: dict[str, str]  # each heading, with the format of its numbers or "" for text
     rows: list[tuple[object, ...]]
     footer: str = ""
+    gpu: str | None = None  # the card whose priced GEMMs it lists
 
 
 def shape(row: "Row") -> str:
@@ -27,7 +28,7 @@ def costliest(forecast: "Forecast", gpu: str) -> list["Row"]:
 def tables(forecast: "Forecast", top: int) -> Iterator[Table]:
     for total in forecast.totals:
         if rows := costliest(forecast, total.gpu):
-            yield _gemms(f"On {total.gpu}", rows, top, _PRICED, "time_share", "the time")
+            yield _gemms(f"On {total.gpu}", rows, top, _PRICED, "time_share", "the time")._replace(gpu=total.gpu)
     rows = [row for row in forecast.gemms if row.not_priced and row.gpu == forecast.totals[0].gpu]
     if rows:
         rows.sort(key=lambda row: -row.flops_share)

@@ -1,6 +1,7 @@
 """Tables with a header: CSV, TSV and their relatives."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 
 from kirigemm.errors import FormatError, InputError
@@ -12,6 +13,8 @@ from kirigemm.workloads._workload import Tally
 MAX_TITLE_LINES = 100
 _DELIMITERS = ",;\t| "
 _SIZES = {"m", "n", "k"}
+_RULE = re.compile(r"(:?[-=]{2,}:?)?")  # as under a Markdown header
+_SHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]|###+")
 
 
 def find_header(head: str) -> tuple[int, str] | None:
@@ -36,34 +39,35 @@ def read_table(text: Text, tally: Tally, titles: int, delimiter: str, order: str
         try:
             if _is_header(cells):  # again wherever tables were joined
                 header = cells
-            elif len(cells) > len(header) > 0:
+            elif not header:
+                raise FormatError("The header's quotes hide its columns m, n and k.")
+            elif _is_comment(cells[0], header[0]):
+                tally.skip("comments", number)
+            elif len(cells) > len(header):
                 raise FormatError(
                     f"It has {len(cells)} fields, but the header has {len(header)}. "
                     f"A number or name with {delimiter!r} in it needs quotes."
                 )
-            else:
+            elif not all(_RULE.fullmatch(cell) for cell in cells):
                 record = record_of(zip(header, cells, strict=False))
-                if cells[0].startswith("#") and not record.keys() >= _SIZES:
-                    tally.skip("comments", number)
-                elif not any(cell.strip("-:= ") for cell in cells):
-                    continue  # the rule under a Markdown header
-                elif not record.keys() & _SIZES:
+                if not record.keys() & _SIZES:
                     raise FormatError(
                         f"{shown(delimiter.join(cells))} has no m, n or k. Remove it, or put # before it."
                     )
-                else:
-                    add_record(tally, record, number, order, decimal_comma=delimiter == ";")
+                add_record(tally, record, number, order, decimal_comma=delimiter == ";")
         except InputError as error:
-            if cells[0].startswith("#") and field_name(header[0]) != "name":
-                tally.skip("comments", number)
-            else:
-                raise at_line(number, error) from None
+            raise at_line(number, error) from None
     if unused := [cell for cell in header if cell and not field_name(cell)]:
         tally.note(f"Columns not used: {', '.join(map(shown, unused[:30]))}{', ...' * (len(unused) > 30)}.")
 
 
 def _is_header(cells: list[str]) -> bool:
     return {field_name(cell) for cell in cells} >= _SIZES
+
+
+def _is_comment(cell: str, heading: str) -> bool:
+    is_number = cell[1:2].isdigit() and field_name(heading) in (None, "name")  # "#3", where a row is named
+    return cell.startswith("#") and not is_number and not _SHEET_ERROR.fullmatch(cell)
 
 
 def _rows(lines: Iterable[str], delimiter: str, first: int) -> Iterator[tuple[int, list[str]]]:

@@ -1,5 +1,6 @@
 """Sizes, flags and element types, in the many ways that files spell them."""
 
+import math
 import re
 from decimal import Decimal
 
@@ -9,6 +10,7 @@ from kirigemm.workloads._workload import printable
 _MAX_WHOLE = 2**63 - 1
 _PLAIN = re.compile(r"\+?(0|[1-9]\d*)(?:[.,]0+)?", re.ASCII)
 _GROUPED = re.compile(r"([1-9]\d{0,2}(?:([,.'\u2019_ \xa0\u202f\u2009])\d{3})(?:\2\d{3})*)(?:(?!\2)[.,]0+)?", re.ASCII)
+_PRODUCT = re.compile(r"= *\d+( *\* *\d+)*", re.ASCII)  # a sheet's formula, as DeepBench has them
 _SCIENTIFIC = re.compile(r"\d(\.\d+)?[eE]\+?\d\d?", re.ASCII)
 
 _SPELLINGS = {
@@ -52,6 +54,8 @@ def whole(name: str, value: object, *, decimal_comma: bool = False) -> int:
             digits = grouped[1].replace(grouped[2], "")
         elif plain:
             digits = plain[1]
+        elif _PRODUCT.fullmatch(text):
+            digits = str(math.prod(map(int, text[1:].split("*"))))
         elif _SCIENTIFIC.fullmatch(text) and (number := Decimal(text)) == int(number):
             if int(number.as_tuple().exponent) > 0:
                 raise FormatError(f"{name} is {shown(text)}, which may have been rounded. Write all of its digits.")

@@ -1,0 +1,89 @@
+"""Charts as SVG elements. They are built as a tree, so that text from a file can only ever be text."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+from xml.etree.ElementTree import Element, SubElement
+
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # apart for the colour-blind too
+_WIDTH, _HEIGHT = 560, 340
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 28, 12, 46
+_MAX_TICKS = 8
+_BAR_PITCH, _BAR_HEIGHT, _BAR_LEFT, _BAR_ROOM = 34, 13, 190, 270
+_MAX_LABEL_LENGTH = 24
+
+
+def add(parent: Element, tag: str, text: str | None = None, **attributes: object) -> Element:
+    """In the names of attributes, _ stands for -."""
+    named = {name.strip("_").replace("_", "-"): value for name, value in attributes.items()}
+    child = SubElement(parent, tag, {k: f"{v:.1f}" if isinstance(v, float) else str(v) for k, v in named.items()})
+    child.text = text
+    return child
+
+
+class Axis(NamedTuple):
+    title: str
+    ticks: Sequence[float]  # the first and the last are its ends
+    log: bool = True
+
+    def fraction(self, value: float) -> float:
+        low, high, at = (math.log(v) if self.log else v for v in (self.ticks[0], self.ticks[-1], value))
+        return (at - low) / (high - low)
+
+
+def decades(title: str, values: Sequence[float]) -> Axis:
+    low, high = math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 1
+    step = math.ceil((high - low) / _MAX_TICKS)
+    return Axis(title, [10.0**power for power in range(low, high + step, step)])
+
+
+class Plot:
+    def __init__(self, parent: Element, label: str, x: Axis, y: Axis) -> None:
+        self._svg, self._x, self._y = _svg(parent, label, _HEIGHT), x, y
+        right, bottom = _WIDTH - _RIGHT, _HEIGHT - _BOTTOM
+        for tick in x.ticks:
+            at = self._place(tick, y.ticks[0])[0]
+            add(self._svg, "line", x1=at, x2=at, y1=_TOP, y2=bottom, class_="grid")
+            add(self._svg, "text", f"{tick:,g}", x=at, y=bottom + 17, text_anchor="middle")
+        for tick in y.ticks:
+            at = self._place(x.ticks[0], tick)[1]
+            add(self._svg, "line", x1=_LEFT, x2=right, y1=at, y2=at, class_="grid")
+            add(self._svg, "text", f"{tick:,g}", x=_LEFT - 6, y=at + 4, text_anchor="end")
+        add(self._svg, "text", x.title, x=(_LEFT + right) / 2, y=_HEIGHT - 8, text_anchor="middle")
+        add(self._svg, "text", y.title, x=-(_TOP + bottom) / 2, y=14, text_anchor="middle", transform="rotate(-90)")
+
+    def line(self, points: Iterable[tuple[float, float]], colour: str) -> None:
+        placed = " ".join("{:.1f},{:.1f}".format(*self._place(*point)) for point in points)
+        add(self._svg, "polyline", points=placed, fill="none", stroke=colour, stroke_width=2)
+
+    def dot(self, x: float, y: float, radius: float, colour: str, tip: str) -> None:
+        cx, cy = self._place(x, y)
+        add(add(self._svg, "circle", cx=cx, cy=cy, r=radius, fill=colour, fill_opacity="0.7"), "title", tip)
+
+    def _place(self, x: float, y: float) -> tuple[float, float]:
+        across, up = _WIDTH - _LEFT - _RIGHT, _HEIGHT - _TOP - _BOTTOM
+        return _LEFT + across * self._x.fraction(x), _TOP + up * (1 - self._y.fraction(y))
+
+
+def bars(parent: Element, label: str, groups: Sequence[tuple[str, Sequence[float]]], unit: str) -> None:
+    """A pair of bars for each name."""
+    svg = _svg(parent, label, _BAR_PITCH * len(groups))
+    longest = max(value for _, values in groups for value in values) or 1
+    for index, (name, values) in enumerate(groups):
+        top = index * _BAR_PITCH + 2
+        short = name if len(name) <= _MAX_LABEL_LENGTH else name[: _MAX_LABEL_LENGTH - 1] + "…"
+        add(add(svg, "text", short, x=_BAR_LEFT - 8, y=top + _BAR_HEIGHT + 4, text_anchor="end"), "title", name)
+        for place, value in enumerate(values):
+            y, width = top + place * (_BAR_HEIGHT + 1), _BAR_ROOM * value / longest
+            add(svg, "rect", x=_BAR_LEFT, y=y, width=width, height=_BAR_HEIGHT, fill=COLOURS[place])
+            add(svg, "text", f"{value:,.1f} {unit}", x=_BAR_LEFT + width + 5, y=y + _BAR_HEIGHT - 2)
+
+
+def legend(parent: Element, names: Iterable[str]) -> None:
+    keys = add(parent, "ul", class_="legend")
+    for name, colour in zip(names, COLOURS, strict=False):
+        add(keys, "li", name, style=f"border-color: {colour}")
+
+
+def _svg(parent: Element, label: str, height: int) -> Element:
+    return add(parent, "svg", viewBox=f"0 0 {_WIDTH} {height}", role="img", aria_label=label)
