@@ -30,6 +30,8 @@ SAVED = {
     "joined": "m,n,k\n16,4096,14336\n\ufeffk,n,m\n14336,4096,16\n4096,128,1\n",
     "index column": ",m,n,k,count\n0,16,4096,14336,2\n1,1,128,4096,1\n",
     "numbered": "#,m,n,k,count\n#1,16,4096,14336,2\n#2,1,128,4096,1\n",
+    "total": "what,m,n,k,count\na,16,4096,14336,2\nb,1,128,4096,1\nTotal,17,4224,18432,3\n",
+    "fence": f"```csv\n{CLEAN}```\n",
     "JSON": ENTRIES,
     "JSON object": {"title": "mine", "shapes": ENTRIES},
     "JSON Lines": '{"m": 16, "n": 4096, "k": 14336, "count": 2}\n{"m": 1, "n": 128, "k": 4096}\n',
@@ -53,7 +55,9 @@ def test_every_form_gives_the_clean_result(tmp_path, form):
         (CLEAN + "1,1.28E+05,8,1\n", "may have been rounded"),
         (CLEAN + "\n1,-8,8,1\n", "Line 5: n is '-8'"),
         (CLEAN + "1,8\n", "Line 4: k is missing"),
-        (CLEAN + "Total,,,3\n", "Line 4: m is 'Total'"),
+        (CLEAN + ",,,3\n", "Line 4: .* has no m, n or k"),
+        ('[{"m": NaN, "n": 2, "k": 3}]', "m is 'nan'"),
+        ("```json\n[[1, 2, 3]]\n```", "remove the Markdown fence"),
         (CLEAN + '1,"8,8,1\n2,8,8,1\n', "Line 4: .* quotes"),
         ("m,n,k,M\n1,2,3,4\n", "Line 2: m is given twice"),
         ("m,n,k,transA\n1,2,3,T\n", "--order row or --order column"),
@@ -75,10 +79,12 @@ def test_a_doubtful_file_is_refused_with_its_line_and_cause(tmp_path, content, m
 
 def test_what_is_not_read_is_noted(tmp_path):
     assert read(saved(tmp_path, "Title\nm,n,k,reps\n1,2,3,9\n#4,5,6,7\n")).notes == (
-        "Columns not used: 'reps'.",
+        "Fields not used: 'reps'.",
         "Not read: lines above the header (1, from line 1).",
         "Not read: comments (1, from line 4).",
     )
+    listed = {"shapes": [{"m": 1, "n": 2, "k": 3, "reps": 9}], "more": [[4, 5, 6]]}
+    assert read(saved(tmp_path, listed)).notes == ("Fields not used: 'reps', 'more'.",)
 
 
 def test_the_column_order_swaps_the_operands_with_their_types_and_layouts(tmp_path):

@@ -25,11 +25,17 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(columns: Mapping[str, str], rows: Iterable[Sequence[object]]) -> None:
-    """`columns` maps each heading to the format of its numbers, or to "" for text. None prints as a dash."""
+def print_table(columns: Mapping[str, str], rows: Iterable[Sequence[object]], *, fold: bool = True) -> None:
+    """`columns` maps each heading to the format of its numbers, or to "" for text. None prints as a dash.
+
+    Without `fold`, rows stay whole however narrow the terminal is: folding many columns would cut numbers in two.
+    """
     headings = (Column(name, justify="right" if spec else "left", overflow="fold") for name, spec in columns.items())
     table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for row in rows:
         cells = zip(row, columns.values(), strict=True)
         table.add_row(*("-" if cell is None else format(cell, spec) for cell, spec in cells))
-    console().print(table)
+    printer = console()
+    if not fold:
+        printer.width = _UNLIMITED_WIDTH
+    printer.print(table)

@@ -1,6 +1,8 @@
 """`kirigemm forecast` and `kirigemm precompile`."""
 
 import collections
+import io
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -78,6 +80,7 @@ def precompile(
         skipped = [gemm._asdict() | {"reason": reason} for gemm, reason in result.skipped.items()]
         print_json(result._asdict() | {"skipped": skipped, "cache": str(jit.cache_dir())})
         return
+    _escape_what_cannot_be_printed()
     print(f"{result.kernels} kernels are in {jit.cache_dir()}; {result.compiled} of them had to be compiled.")
     for reason, count in collections.Counter(result.skipped.values()).most_common():
         print(f"Skipped {count:,} of the GEMMs: {reason}.")
@@ -96,11 +99,18 @@ def _check_outputs(file: Path, *outputs: Path | None) -> None:
         taken.append(path)
 
 
+def _escape_what_cannot_be_printed() -> None:
+    """A file's names may lie outside the terminal's encoding."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def _print_forecast(result: workloads.Forecast, top: int) -> None:
+    _escape_what_cannot_be_printed()
     print(f"{result.file}: {result.format}")
     for table in tables(result, top):
         print(f"\n{table.title}\n")
-        print_table(table.columns, table.rows)
+        print_table(table.columns, table.rows, fold=False)
         if table.footer:
             print(table.footer)
     print("", *(total.basis for total in result.totals), *result.notes, sep="\n")

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # apart for the colour-blind too
-_WIDTH, _HEIGHT = 560, 340
+_WIDTH, _HEIGHT = 480, 320
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 28, 12, 46
 _MAX_TICKS = 8
-_BAR_PITCH, _BAR_HEIGHT, _BAR_LEFT, _BAR_ROOM = 34, 13, 190, 270
-_MAX_LABEL_LENGTH = 24
+_BAR_PITCH, _BAR_HEIGHT, _BAR_LEFT, _BAR_ROOM = 34, 13, 150, 210
+_MAX_LABEL_LENGTH = 18
 
 
 def add(parent: Element, tag: str, text: str | None = None, **attributes: object) -> Element:
@@ -76,7 +76,13 @@ def bars(parent: Element, label: str, groups: Sequence[tuple[str, Sequence[float
         for place, value in enumerate(values):
             y, width = top + place * (_BAR_HEIGHT + 1), _BAR_ROOM * value / longest
             add(svg, "rect", x=_BAR_LEFT, y=y, width=width, height=_BAR_HEIGHT, fill=COLOURS[place])
-            add(svg, "text", f"{value:,.1f} {unit}", x=_BAR_LEFT + width + 5, y=y + _BAR_HEIGHT - 2)
+            add(
+                svg,
+                "text",
+                f"{value:,.1f} {unit}" if value < 1e8 else f"{value:.2e} {unit}",
+                x=_BAR_LEFT + width + 5,
+                y=y + _BAR_HEIGHT - 2,
+            )
 
 
 def legend(parent: Element, names: Iterable[str]) -> None:

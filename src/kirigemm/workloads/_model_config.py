@@ -217,12 +217,14 @@ def _vit(model: _Layers) -> None:
     _encoder(model)
     if isinstance(labels := model.config.get("id2label"), dict) and labels:
         model.add("classifier", len(labels), model.hidden, 1, m=images, bias=True)
-    model.tally.note(f"An image is {patches + 1} tokens, so the embedding and the classifier see {images:,} of them.")
+    model.tally.note(f"An image is {patches + 1} tokens, so the pass is taken to hold {images:,} images.")
 
 
 def _whisper(model: _Layers) -> None:
     frames, depth, heads = map(model.size, ("max_source_positions", "decoder_layers", "decoder_attention_heads"))
-    model.plain_block(*map(model.size, ("encoder_layers", "encoder_attention_heads", "encoder_ffn_dim")), m=frames)
+    model.plain_block(
+        model.size("encoder_layers"), model.size("encoder_attention_heads"), model.size("encoder_ffn_dim"), frames
+    )
     model.plain_block(depth, heads, model.size("decoder_ffn_dim"))
     width = model.hidden // heads
     model.attention(depth, heads, heads, width, "cross_{}", "q", bias=True)

@@ -14,7 +14,7 @@ from kirigemm.problem import MAX_SIZE
 from kirigemm.workloads._json_stream import JsonStream
 from kirigemm.workloads._logs import is_log, read_log
 from kirigemm.workloads._model_config import read_config
-from kirigemm.workloads._records import add_record, field_name, record_of
+from kirigemm.workloads._records import add_record, field_name, note_unused, record_of
 from kirigemm.workloads._tables import find_header, read_table
 from kirigemm.workloads._text import Text, at_line, open_text
 from kirigemm.workloads._torch_trace import read_events
@@ -83,6 +83,8 @@ def _read(text: Text, tally: Tally, order: str | None) -> tuple[str, dict[str, A
         return _YAML, None
     if format := read_log(text, tally):  # whose first call may come after any amount of other output
         return format, None
+    if text.head.lstrip().startswith(("```", "//", "/*")):
+        raise FormatError("No GEMM was found. If it is JSON or YAML, remove the Markdown fence or comment at its top.")
     raise FormatError(
         "No GEMM was found. It is not a table with columns m, n and k, a JSON or YAML list of them, a config.json, "
         "a torch profiler trace, a TunableOp file, or a log of hipBLASLt, rocBLAS or cuBLASLt."
@@ -95,7 +97,8 @@ def _read_json(stream: JsonStream, tally: Tally, order: str | None) -> tuple[str
         if start == "[":
             format = _read_array(stream, tally, order)
             continue
-        line, fields, listed = stream.line, {}, False
+        line, listed = stream.line, False
+        fields: dict[str, Any] = {}
         for key in stream.keys():  # noqa: SIM118  (not a dict)
             if key in ("traceEvents", "gemms", "shapes") and stream.peek() == "[":
                 format, listed = _read_array(stream, tally, order, is_trace=key == "traceEvents"), True
@@ -104,6 +107,7 @@ def _read_json(stream: JsonStream, tally: Tally, order: str | None) -> tuple[str
             else:
                 fields[key] = stream.value()
         if listed:
+            tally.unused(fields if format == _JSON else ())
             continue
         if "model_type" in fields and not tally.counts:
             if stream.peek():
@@ -134,6 +138,7 @@ def _add_entries(entries: Iterable[tuple[int, Any]], tally: Tally, order: str | 
                 entry = dict(zip("mnk", entry, strict=True))
             if not isinstance(entry, dict):
                 raise FormatError(f"{shown(entry)} is neither [m, n, k] nor a mapping with those keys.")
+            note_unused(tally, entry)
             add_record(tally, record_of(entry.items()), line, order)
         except InputError as error:
             raise at_line(line, error) from None

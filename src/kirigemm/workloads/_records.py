@@ -62,9 +62,14 @@ def record_of(pairs: Iterable[tuple[str, Any]]) -> Record:
         name = field_name(key)
         if name is None or value is None or value == "":
             continue
-        if record.setdefault(name, value) != value and name != "name":
+        if name in record and name != "name" and str(record[name]) != str(value):
             raise FormatError(f"{name} is given twice, as {shown(record[name])} and {shown(value)}.")
+        record.setdefault(name, value)
     return record
+
+
+def note_unused(tally: Tally, keys: Iterable[str]) -> None:
+    tally.unused(key for key in keys if key and not field_name(key))
 
 
 def is_gemm(record: Record) -> bool:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from kirigemm.errors import FormatError, InputError
-from kirigemm.workloads._records import add_record, field_name, record_of
+from kirigemm.workloads._records import add_record, field_name, note_unused, record_of
 from kirigemm.workloads._text import Text, at_line
 from kirigemm.workloads._values import shown
 from kirigemm.workloads._workload import Tally
@@ -13,7 +13,8 @@ from kirigemm.workloads._workload import Tally
 MAX_TITLE_LINES = 100
 _DELIMITERS = ",;\t| "
 _SIZES = {"m", "n", "k"}
-_RULE = re.compile(r"(:?[-=]{2,}:?)?")  # as under a Markdown header
+_RULE = re.compile(r"(:?[-=]{2,}:?|```\w*)?")  # Markdown's rule under a header, or its fence
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 _SHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]|###+")
 
 
@@ -39,10 +40,13 @@ def read_table(text: Text, tally: Tally, titles: int, delimiter: str, order: str
         try:
             if _is_header(cells):  # again wherever tables were joined
                 header = cells
+                note_unused(tally, header)
             elif not header:
                 raise FormatError("The header's quotes hide its columns m, n and k.")
             elif _is_comment(cells[0], header[0]):
                 tally.skip("comments", number)
+            elif _TOTAL.fullmatch(cells[0]) or _TOTAL.fullmatch(_name(header, cells)):
+                tally.skip("rows of totals", number)
             elif len(cells) > len(header):
                 raise FormatError(
                     f"It has {len(cells)} fields, but the header has {len(header)}. "
@@ -57,12 +61,14 @@ def read_table(text: Text, tally: Tally, titles: int, delimiter: str, order: str
                 add_record(tally, record, number, order, decimal_comma=delimiter == ";")
         except InputError as error:
             raise at_line(number, error) from None
-    if unused := [cell for cell in header if cell and not field_name(cell)]:
-        tally.note(f"Columns not used: {', '.join(map(shown, unused[:30]))}{', ...' * (len(unused) > 30)}.")
 
 
 def _is_header(cells: list[str]) -> bool:
     return {field_name(cell) for cell in cells} >= _SIZES
+
+
+def _name(header: list[str], cells: list[str]) -> str:
+    return next((cell for heading, cell in zip(header, cells, strict=False) if field_name(heading) == "name"), "")
 
 
 def _is_comment(cell: str, heading: str) -> bool:

@@ -1,5 +1,6 @@
 """What every reader gives: distinct GEMMs, their call counts, and notes on whatever was not read."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ MAX_DISTINCT = 100_000
 _MAX_NAMES = 8
 _MAX_NAME_LENGTH = 100
 _MAX_KINDS_SKIPPED = 20
+_MAX_UNUSED = 30
 
 
 class Gemm(NamedTuple):
@@ -57,6 +59,7 @@ class Tally:
         self.counts: dict[Gemm, int] = {}
         self._names: dict[Gemm, dict[str, None]] = {}
         self._notes: dict[str, None] = {}
+        self._unused: dict[str, None] = {}
         self._skipped: dict[str, list[int]] = {}
 
     def add(self, gemm: Gemm, count: int = 1, name: str = "") -> None:
@@ -72,6 +75,12 @@ class Tally:
     def note(self, text: str) -> None:
         self._notes[text] = None
 
+    def unused(self, fields: Iterable[str]) -> None:
+        for field in fields:
+            name = repr(printable(field))
+            if name not in self._unused:
+                self._unused[name if len(self._unused) < _MAX_UNUSED else "..."] = None
+
     def skip(self, what: str, line: int) -> None:
         if what not in self._skipped and len(self._skipped) >= _MAX_KINDS_SKIPPED:
             what = "other entries"
@@ -79,8 +88,9 @@ class Tally:
 
     def workload(self, file: str, format: str) -> Workload:
         skipped = (f"Not read: {what} ({n:,}, from line {line:,})." for what, (n, line) in self._skipped.items())
+        unused = [f"Fields not used: {', '.join(self._unused)}."] if self._unused else []
         names = {gemm: tuple(self._names.get(gemm, ())) for gemm in self.counts}
-        return Workload(printable(file), format, self.counts, names, (*self._notes, *skipped))
+        return Workload(printable(file), format, self.counts, names, (*self._notes, *unused, *skipped))
 
 
 def printable(text: str) -> str:

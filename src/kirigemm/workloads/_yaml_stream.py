@@ -17,7 +17,7 @@ class _Lines:
         self._lines = text.lines()
         self.since_entry = 0
 
-    def read(self, _size: int) -> str:
+    def read(self, _size: int = -1, /) -> str:
         line = next(self._lines, None)
         self.since_entry += bool(line)
         if self.since_entry > _MAX_ENTRY_LINES:
@@ -30,7 +30,7 @@ def yaml_entries(text: Text) -> Iterator[tuple[int, list[tuple[str, str]]]]:
     scalars: list[str] = []
     try:
         for event in yaml.parse(lines, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
-            line = event.start_mark.line + 1
+            line = event.start_mark.line + 1 if event.start_mark else start
             if isinstance(event, yaml.ScalarEvent) and depth == 2:
                 scalars.append(event.value)
             elif isinstance(event, yaml.SequenceStartEvent if depth == 0 else yaml.MappingStartEvent) and depth < 2:
