@@ -1,6 +1,7 @@
 """Files with one column-major call to a line: hipBLASLt, rocBLAS and cuBLASLt logs, TunableOp, and DeepBench's C++."""
 
 import functools
+import itertools
 import re
 from collections.abc import Callable
 
@@ -14,7 +15,7 @@ _MAX_CACHED_LINE_LENGTH = 2048
 _FLAG = re.compile(r"(?<!\S)--?([A-Za-z]\w*)(?:(?:=|\s+)(?!--?[A-Za-z])(\S+))?")
 _PAIR = re.compile(r"""\b(\w+)["']?\s*:\s*["']?([^,"'}\s]*)""")
 _DESCRIPTOR = re.compile(r"\b(\w+)=\[([^\[\]]*)\]")
-_ADDRESS = re.compile(r"\b0[xX][0-9a-fA-F]+")
+_ADDRESS = re.compile(r"0[xX][0-9a-fA-F]+")
 _SEPARATOR = re.compile(r"""["']?\s*[,;\t]\s*["']?""")
 _TUNABLE_OP = re.compile(r"(\w+?)TunableOp_(.+)_([NT])([NT])")
 _SIGNATURE = re.compile(r"[nt]{2}_(\d+)_(\d+)_(\d+)(?:_B_(\d+))?(?:_ld_\d+_\d+_\d+)?(?:_rw_\d)?(?:_bias_(\w+))?")
@@ -103,15 +104,15 @@ _FORMATS: dict[str, tuple[str, Callable[[str], Record | None]]] = {
     "rocBLAS trace": (r"rocblas_(?!function|datatype)\w{1,60},", _rocblas_trace),
     "cuBLASLt trace": (r"\[Trace\]\[cublasLt\w{0,20}Matmul\]", _lt_trace),
     "hipBLASLt trace": (r"\[Trace\]\[(?:rocblaslt_matmul|hipblasLtMatmul)\]", _lt_trace),
-    "TunableOp file": (r"(?:Scaled)?Gemm[A-Za-z]{0,30}TunableOp_", _tunable_op),
+    "TunableOp file": (r"Gemm[A-Za-z]{0,30}TunableOp_", _tunable_op),
     "DeepBench source": (r"std::make_tuple\(", _deepbench),
 }
-_NAMES = tuple(_FORMATS)
-_MARKER = re.compile("|".join(f"({marker})" for marker, _ in _FORMATS.values()))
+# Searched one by one: a pattern that starts with a literal is found many times faster than an alternation.
+_MARKERS = [(format, re.compile(marker)) for format, (marker, _) in _FORMATS.items()]
 
 
 def is_log(head: str) -> bool:
-    return bool(_MARKER.search(head))
+    return any(marker.search(head) for _, marker in _MARKERS)
 
 
 def read_log(text: Text, tally: Tally) -> str | None:
@@ -119,14 +120,14 @@ def read_log(text: Text, tally: Tally) -> str | None:
     cached = functools.lru_cache(maxsize=4096)(_call)
     formats: dict[str, None] = {}
     for number, line in enumerate(text.lines(), 1):
-        markers = list(_MARKER.finditer(line))
-        if not markers or line.lstrip().startswith(("#", "//")):
+        starts = [(found.start(), format) for format, marker in _MARKERS for found in marker.finditer(line)]
+        if not starts or line.lstrip().startswith(("#", "//")):
             if line.strip(' \t,;"') and not line.lstrip('"').startswith("Validator"):  # TunableOp's header
                 tally.skip("lines that are not calls", number)
             continue
         # Processes that share a log can write onto each other's lines.
-        for marker, end in zip(markers, [*(later.start() for later in markers[1:]), len(line)], strict=True):
-            format, call = _NAMES[(marker.lastindex or 0) - 1], _ADDRESS.sub("0", line[marker.start() : end])
+        for (start, format), (end, _) in itertools.pairwise([*sorted(starts), (len(line), "")]):
+            call = _ADDRESS.sub("0", line[start:end])  # so that repeats of a call are parsed once
             try:
                 counted = (cached if len(call) <= _MAX_CACHED_LINE_LENGTH else _call)(format, call)
                 if counted is None:
