@@ -20,7 +20,7 @@ SAVED = {
     "CR": CLEAN.replace("\n", "\r"),
     "UTF-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
     "Windows title": f"Größen\n{CLEAN}".encode("cp1252"),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "semicolons": "sep=;\nm;n;k;count\n16;4.096;14 336;2,0\n1;128;4096,00;1",
     "spaces": "Shapes M N K of my model\n  m   n  k count\n 16 4096 14336 2 \n1 128 4096 1\n",
     "Markdown": "| m | n | k | count |\n|--|--|--|--:|\n| 16 | 4096 | 14336 | 2 |\n| 1 | 128 | 4096 | 1 |\n",
@@ -69,7 +69,7 @@ def test_every_form_gives_the_clean_result(tmp_path, form):
         ('{"hidden_size": 8}', "no model_type"),
         ("- &a {m: 1, n: 2, k: 3}\n- *a\n", "Line 2: .* aliases"),
         (b"PK\x03\x04", "Save the sheet as CSV"),
-        (gzip.compress(CLEAN.encode())[:-9], "gzip data is damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "gzip data is damaged"),
     ],
 )
 def test_a_doubtful_file_is_refused_with_its_line_and_cause(tmp_path, content, message):
@@ -111,7 +111,7 @@ def test_json_is_read_alike_wherever_a_chunk_ends(tmp_path, monkeypatch):
         (lambda: "x" * 2**21, "longer than the limit"),
         (lambda: '[{"name": "' + "x" * (2**24 + 1), "longer than the limit"),
         (lambda: "- m: 1\n" + "  x: 1\n" * 2000, "longer than the limit"),
-        (lambda: gzip.compress(b"[[" + b" " * 2**24), "expands past the limit"),
+        (lambda: gzip.compress(b"[[" + b" " * 2**24, mtime=0), "expands past the limit"),
     ],
 )
 def test_input_past_a_limit_is_refused(tmp_path, make, message):
@@ -124,7 +124,7 @@ def test_size_and_distinct_gemms_are_limited(tmp_path, monkeypatch):
     with pytest.raises(UnsupportedError, match="Line 3: There are more distinct GEMMs"):
         read(saved(tmp_path, CLEAN))
     monkeypatch.setattr(_text, "MAX_BYTES", 1000)
-    for content in (b"\n" * 2000, gzip.compress(b"\n" * 2000)):
+    for content in (b"\n" * 2000, gzip.compress(b"\n" * 2000, mtime=0)):
         with pytest.raises(UnsupportedError, match="more than the limit"):
             read(saved(tmp_path, content))
 
