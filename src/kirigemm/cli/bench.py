@@ -1,7 +1,6 @@
 """`kirigemm bench`."""
 
 import importlib.util
-import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,9 +11,9 @@ import typer
 from kirigemm.bench import results, suite
 from kirigemm.bench.results import LABELS, OURS, PAIRS, Result
 from kirigemm.cli.choices import DTypeName
-from kirigemm.cli.output import JsonFlag, console, print_json, print_table
+from kirigemm.cli.output import JsonFlag, check_outputs, console, print_json, print_table
 from kirigemm.dtypes import as_dtype
-from kirigemm.errors import InputError, KirigemmError, UnavailableError
+from kirigemm.errors import KirigemmError, UnavailableError
 
 
 def bench(
@@ -30,7 +29,7 @@ def bench(
 ) -> None:
     """Time the model's picks against cuBLAS on this machine's GPU."""
     groups, dtype = suite.grouped(shapes or ["suite"]), as_dtype(dtype).name
-    _check_outputs([path for path in (csv, plot) if path])
+    check_outputs(csv, plot)
     if plot:
         _require("matplotlib")
         from kirigemm.bench import plot as drawing
@@ -52,14 +51,6 @@ def bench(
         drawing.save(plot, measured, stamp)
     if failed := sum(any(name in result.failures for name in OURS) for result in measured):
         raise KirigemmError(f"Our own product failed on {failed} of {len(measured)} shapes.")
-
-
-def _check_outputs(paths: Sequence[Path]) -> None:
-    for path in paths:
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise InputError(f"Cannot write {str(path)!r}: it must be a file in a folder that exists and is writable.")
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise InputError("--csv and --plot name the same file.")
 
 
 def _require(package: str) -> None:

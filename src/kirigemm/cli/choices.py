@@ -34,7 +34,7 @@ def select(
     ranked = selection.rank(problem, card, top=top)
     best = ranked[0]
     dense_us = selection.select(Problem(m, n, k, dtype), card).latency_us
-    gain = dense_us / best.latency_us if best.latency_us else 1.0
+    gain = dense_us / best.latency_us
     if as_json:
         over_dense = {"dense_latency_us": dense_us, "gain_over_dense": gain} if sparse else {}
         runners_up = [choice.to_dict() for choice in ranked[1:]]

@@ -1,13 +1,17 @@
-"""How the commands print. Text is never read as Rich markup."""
+"""How the commands print, and where they may write. Text is never read as Rich markup."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
+
+from kirigemm.errors import InputError
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
@@ -39,3 +43,15 @@ def print_table(columns: Mapping[str, str], rows: Iterable[Sequence[object]], *,
     if not fold:
         printer.width = _UNLIMITED_WIDTH
     printer.print(table)
+
+
+def check_outputs(*outputs: Path | None, inputs: Iterable[Path] = ()) -> None:
+    """Refuses, before any work, a file that cannot be written or that would replace an input or another output."""
+    taken = list(inputs)
+    for path in filter(None, outputs):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise InputError(f"Cannot write {str(path)!r}: it must be a file in a folder that exists and is writable.")
+        for other in taken:
+            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
+                raise InputError(f"Writing {path} would overwrite {other}: they are the same file.")
+        taken.append(path)

@@ -10,8 +10,8 @@ import typer
 
 from kirigemm import jit, workloads
 from kirigemm.cli.choices import SparseFlag, named_or_present
-from kirigemm.cli.output import JsonFlag, print_json, print_table
-from kirigemm.errors import InputError, UnsupportedError
+from kirigemm.cli.output import JsonFlag, check_outputs, print_json, print_table
+from kirigemm.errors import UnsupportedError
 from kirigemm.workloads import _precompile
 from kirigemm.workloads._summary import tables
 
@@ -42,7 +42,7 @@ def forecast(
     as_json: JsonFlag = False,
 ) -> None:
     """Predict the time of all the GEMMs in a file. Nothing is run."""
-    _check_outputs(file, csv, html)
+    check_outputs(csv, html, inputs=[file])
     workload = workloads.read(file, tokens=tokens, tp=tp, fused=not unfused, order=order)
     result = workloads.forecast(workload, gpus or None, dtype=dtype)
     if csv:
@@ -86,17 +86,6 @@ def precompile(
         print(f"Skipped {count:,} of the GEMMs: {reason}.")
     for note in result.notes:
         print(note)
-
-
-def _check_outputs(file: Path, *outputs: Path | None) -> None:
-    taken = [file]
-    for path in filter(None, outputs):
-        if path.is_dir() or not path.parent.is_dir():
-            raise InputError(f"Cannot write {path}: it must be a file in a folder that exists.")
-        for other in taken:
-            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
-                raise InputError(f"Writing {path} would overwrite {other}.")
-        taken.append(path)
 
 
 def _escape_what_cannot_be_printed() -> None:

@@ -162,17 +162,18 @@ def _on_card(workload: Workload, card: hardware.Gpu) -> tuple[list[Row], Total]:
         "sparse_median_error": sparse_error,
     }
     counts = workload.counts
+    refusals = {gemm: why_not_priced(gemm) for gemm in counts}
     choices = {
         gemm: [selection.select(Problem(gemm.m, gemm.n, gemm.k, gemm.dtype, sparse), card) for sparse in (False, True)]
         for gemm in counts
-        if not why_not_priced(gemm)
+        if not refusals[gemm]
     }
     all_flops = sum(gemm.flops * count for gemm, count in counts.items())
     priced_flops = sum(gemm.flops * counts[gemm] for gemm in choices)
     total_us, sparse_us = (sum(pair[i].latency_us * counts[gemm] for gemm, pair in choices.items()) for i in (0, 1))
     rows = []
     for gemm, count in counts.items():
-        fields: dict[str, Any] = {"not_priced": why_not_priced(gemm)}
+        fields: dict[str, Any] = {"not_priced": refusals[gemm]}
         if gemm in choices:
             dense, sparse = choices[gemm]
             fields = basis | {
