@@ -1,43 +1,37 @@
 """`select`, `rank` and `explain`: the model's answers, for a named GPU or the one present."""
 
-import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
 
 from kirigemm import hardware
 from kirigemm.errors import InputError, InputTypeError, UnavailableError, UnsupportedError
 from kirigemm.hardware import Gpu
-from kirigemm.kernels.hopper.candidates import candidates
 from kirigemm.kernels.hopper.config import MAX_SPLIT_K
+from kirigemm.model import hopper
 from kirigemm.model.choice import Choice, Explanation
-from kirigemm.model.latency import Model, Prices, model_for
-from kirigemm.problem import Problem
+from kirigemm.problem import Limits, Problem
 
 _MAX_REMEMBERED = 8192
-_RUNNERS_UP = 4
 
-_remembered: dict[tuple[object, object], Choice] = {}
+_remembered: dict[tuple[object, ...], Choice] = {}
 
 
-def select(problem: Problem, gpu: str | Gpu | None = None) -> Choice:
+def select(
+    problem: Problem, gpu: str | Gpu | None = None, *, sm_budget: int | None = None, batch_invariant: bool = False
+) -> Choice:
     """The config that the model expects to be fastest. With no `gpu`, for the current device."""
     if gpu is None:
         gpu = _resolve(None)
     try:
-        choice = _remembered.get((problem._key, gpu))
+        choice = _remembered.get((problem._key, gpu, sm_budget, batch_invariant))
     except (AttributeError, TypeError):
         choice = None  # the checks below say what is wrong
     if choice is None:
-        model, prices, sizes = _price(problem, gpu)
-        best = int(prices.latency_us.argmin())
-        if model.candidates[best].rejection(*sizes, model.gpu):
-            best = next(_ranked(model, prices, sizes))
-        choice = _choice(model, prices, sizes, best)
+        choice = hopper.best(_checked(problem), _resolve(gpu), Limits(sm_budget, batch_invariant))
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
-        _remembered[problem._key, gpu] = choice
+        _remembered[problem._key, gpu, sm_budget, batch_invariant] = choice
     return choice
 
 
@@ -48,31 +42,17 @@ def rank(problem: Problem, gpu: str | Gpu | None = None, top: int | None = 5) ->
             raise InputTypeError(f"top must be an integer or None, not {top!r}.")
         if top < 1:
             raise InputError(f"top must be at least 1, not {top}.")
-    model, prices, sizes = _price(problem, gpu)
-    count = None if top is None else min(int(top), len(model.candidates))
-    return [_choice(model, prices, sizes, index) for index in itertools.islice(_ranked(model, prices, sizes), count)]
+    choices = hopper.ranked(_checked(problem), _resolve(gpu), Limits())
+    return list(itertools.islice(choices, None if top is None else min(int(top), 2**31)))
 
 
 def explain(problem: Problem, gpu: str | Gpu | None = None) -> Explanation:
     """The choice with its time terms, the runners-up, and why other candidates were rejected."""
-    model, prices, sizes = _price(problem, gpu)
-    indices = list(itertools.islice(_ranked(model, prices, sizes), 1 + _RUNNERS_UP))
-    choice, *runners_up = (_choice(model, prices, sizes, index) for index in indices)
-    side_by_side_us, in_turn_us = model.terms_us(prices, indices[0])
-    reasons = (candidate.rejection(*sizes, model.gpu) for candidate in candidates(problem.sparse))
-    dense = dataclasses.replace(problem, sparse=False)
-    return Explanation(
-        problem=problem,
-        gpu=model.gpu.title,
-        choice=choice,
-        tiles=-(-sizes[0] // choice.config.tile_m) * -(-sizes[1] // choice.config.tile_n),
-        waves=int(prices.waves[indices[0]]),
-        side_by_side_us=side_by_side_us,
-        in_turn_us=in_turn_us,
-        runners_up=tuple(runners_up),
-        rejected=dict(collections.Counter(filter(None, reasons)).most_common()),
-        gain_over_dense=select(dense, model.gpu).latency_us / choice.latency_us if problem.sparse else None,
-    )
+    explanation = hopper.explained(_checked(problem), _resolve(gpu), Limits())
+    if not problem.sparse:
+        return explanation
+    dense = select(dataclasses.replace(problem, sparse=False), gpu)
+    return dataclasses.replace(explanation, gain_over_dense=dense.latency_us / explanation.choice.latency_us)
 
 
 @functools.cache
@@ -108,20 +88,7 @@ def _resolve(gpu: str | Gpu | None) -> Gpu:
         raise UnavailableError(f"{error} To select without a GPU, name one: {names}.") from None
 
 
-def _price(problem: Problem, gpu: str | Gpu | None) -> tuple[Model, Prices, tuple[int, int, int]]:
+def _checked(problem: Problem) -> Problem:
     if not isinstance(problem, Problem):
         raise InputTypeError(f"The problem must be a kirigemm.Problem, not {type(problem).__name__}.")
-    sizes = m, n, k = problem.m or 1, problem.n or 1, problem.k or 1  # an empty product is priced as the least one
-    model = model_for(_resolve(gpu), m, n, k, problem.sparse)
-    return model, model.prices(m, n, k), sizes
-
-
-def _ranked(model: Model, prices: Prices, sizes: tuple[int, int, int]) -> Iterator[int]:
-    for index in prices.latency_us.argsort(kind="stable").tolist():
-        if not model.candidates[index].rejection(*sizes, model.gpu):
-            yield index
-
-
-def _choice(model: Model, prices: Prices, sizes: tuple[int, int, int], index: int) -> Choice:
-    config = model.candidates[index].config(sizes[0], sizes[1], model.gpu)
-    return Choice(config, prices.latency_us.item(index), model.bound(prices, index), model.gpu.evidence)
+    return problem

@@ -16,7 +16,7 @@ import numpy as np
 from support.native_build import build
 
 import kirigemm as kg
-from kirigemm.dtypes import DTYPES, as_dtype
+from kirigemm.dtypes import INPUTS, as_dtype
 from kirigemm.kernels import hopper, staging
 from kirigemm.kernels.sparsify.layout import compressed_shape
 from kirigemm.launch import Launch, Pointer, Source
@@ -80,7 +80,7 @@ def _poisoned(tensor, wrap=lambda tensor: tensor):
 
 
 def _stand_in_launch(problem, config, gpu, *, x_stride, w_stride, out_strides, out_aligned):
-    kind = (DTYPES.index(as_dtype(problem.dtype)), problem.sparse)
+    kind = (INPUTS.index(as_dtype(problem.dtype)), problem.sparse)
     fields = _FIELDS.pack(problem.m, problem.n, problem.k, *kind, x_stride, w_stride, *out_strides, out_aligned)
     return Launch(_STAND_IN, (1, 1, 1), 32, (Pointer(0), Pointer(1), Pointer(2), fields))
 
@@ -94,7 +94,7 @@ def _execute(launch):
 
 
 def _multiply(x, w, out, m, n, k, dtype_index, sparse, x_stride, w_stride, row_stride, column_stride, out_aligned):
-    dtype = DTYPES[dtype_index]
+    dtype = INPUTS[dtype_index]
     assert min(m, n, k) >= 1
     assert x % 16 == w % 16 == 2 * x_stride % 16 == 2 * w_stride % 16 == 0
     assert min(x_stride, w_stride) >= k
@@ -104,7 +104,7 @@ def _multiply(x, w, out, m, n, k, dtype_index, sparse, x_stride, w_stride, row_s
         return arrays.Array(None, address, shape, strides, "", 2, None)._bits().view(dtype.numpy)
 
     if sparse:
-        data = np.ctypeslib.as_array(ctypes.cast(w, ctypes.POINTER(ctypes.c_uint8)), compressed_shape(n, k))
+        data = np.ctypeslib.as_array(ctypes.cast(w, ctypes.POINTER(ctypes.c_uint8)), compressed_shape(n, k, dtype))
         weight = kg.sparse.SparseMatrix(data, (n, k), dtype.name).to_dense()
     else:
         weight = matrix(w, (n, k), (w_stride, 1))

@@ -11,8 +11,8 @@ from scipy.optimize import least_squares
 
 from kirigemm.bench import score
 from kirigemm.hardware import Gpu
-from kirigemm.hardware.constants import Constants
-from kirigemm.model.latency import model_for
+from kirigemm.hardware.hopper_constants import Constants
+from kirigemm.model.hopper.latency import model_for
 from kirigemm.model.timings import Timings
 
 Vector = NDArray[np.float64]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kirigemm.errors import InputTypeError, unknown_name
-from kirigemm.hardware.constants import Constants
+from kirigemm.hardware.hopper_constants import Constants
 
 _FOLDER = Path(__file__).parent
 

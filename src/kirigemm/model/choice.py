@@ -7,6 +7,8 @@ from typing import Any
 from kirigemm.kernels.hopper import Config
 from kirigemm.problem import Problem
 
+RUNNERS_UP = 4  # in an explanation
+
 
 @dataclass(frozen=True, slots=True)
 class Choice:
@@ -32,12 +34,11 @@ class Explanation:
     in_turn_us: dict[str, float]  # these add up to the latency
     runners_up: tuple[Choice, ...]
     rejected: dict[str, int]  # how many candidates fell to each reason
-    gain_over_dense: float | None  # for a sparse problem: the dense choice's latency over this one's
+    gain_over_dense: float | None = None  # for a sparse problem: the dense choice's latency over this one's
 
     def to_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
-        del fields["problem"]["_key"]
-        return {**fields, "runners_up": list(fields["runners_up"])}
+        return {**fields, "problem": self.problem.to_dict(), "runners_up": list(fields["runners_up"])}
 
     def __str__(self) -> str:
         choice = self.choice

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kirigemm.dtypes import BF16
 from kirigemm.errors import FormatError
-from kirigemm.kernels.sparsify.layout import BLOCK_COLUMNS, BLOCK_ROWS, VALUES_BYTES, compressed_shape
+from kirigemm.kernels.sparsify.layout import BLOCK_ROWS, VALUES_BYTES, compressed_shape
 from kirigemm.kernels.sparsify.patterns import LEGAL_NIBBLES, NIBBLE_BY_NONZEROS
 from kirigemm.sparse._chunks import Window, first_true, padded, store, windows
 
+BLOCK_COLUMNS = 64
 _NIBBLE_BY_NONZEROS = np.array(NIBBLE_BY_NONZEROS, np.uint8)
 _IS_LEGAL_BYTE = np.array([byte & 15 in LEGAL_NIBBLES and byte >> 4 in LEGAL_NIBBLES for byte in range(256)])
 
@@ -52,7 +54,7 @@ def expand(data: NDArray[np.uint8], out: NDArray[Any]) -> None:
 
 def validate(data: NDArray[Any], n: int, k: int) -> None:
     """Raises unless a kernel can safely read `data` as an [n, k] matrix."""
-    expected = compressed_shape(n, k)
+    expected = compressed_shape(n, k, BF16)
     if data.dtype != np.uint8 or data.shape != expected:
         raise FormatError(f"a {n} x {k} matrix takes uint8{list(expected)}, not {data.dtype}{list(data.shape)}")
     for window in windows((n, k), BLOCK_ROWS):

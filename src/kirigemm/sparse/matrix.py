@@ -31,7 +31,10 @@ class SparseMatrix:
 
     def _checked_data(self) -> Array:
         """Kernels find their way through `data` by the shape alone, and a tensor can be resized in place."""
-        data, expected = _libraries.describe(self.data, "data"), compressed_shape(*self._stored_shape)
+        data, expected = (
+            _libraries.describe(self.data, "data"),
+            compressed_shape(*self._stored_shape, as_dtype(self.dtype)),
+        )
         contiguous = self.data.is_contiguous() if isinstance(data, TorchArray) else self.data.flags.c_contiguous
         if min(self.shape) < 0 or (data.shape, data.dtype) != (expected, "uint8") or not contiguous:
             raise InputError(f"The data of a sparse matrix of shape {self.shape} is contiguous uint8{list(expected)}.")

@@ -45,7 +45,7 @@ def compress(w: Any) -> SparseMatrix:
     """The compressed form of `w[n, k]`, on the same device. It does not prune: `w` must be 2:4 sparse along k."""
     weights = _weights(w)
     n, k = weights.shape
-    data = weights.empty(compressed_shape(n, k), "uint8")
+    data = weights.empty(compressed_shape(n, k, as_dtype(weights.dtype)), "uint8")
     place = None if 0 in weights.shape else backend_for(weights).compress(weights, data)
     if place is not None:
         row, column = divmod(place, k)

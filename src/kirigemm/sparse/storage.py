@@ -11,7 +11,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from kirigemm.dtypes import DTYPES
+from kirigemm.dtypes import INPUTS
 from kirigemm.errors import FormatError, InputTypeError
 from kirigemm.problem import MAX_SIZE
 from kirigemm.sparse._host_format import validate
@@ -25,7 +25,7 @@ _SIZE = "0|[1-9][0-9]{0,9}"
 _FIELDS = {
     "format": re.escape(_FORMAT),
     "version": _VERSION,
-    "dtype": "|".join(dtype.name for dtype in DTYPES),
+    "dtype": "|".join(dtype.name for dtype in INPUTS),
     "n": _SIZE,
     "k": _SIZE,
     "transposed": "0|1",

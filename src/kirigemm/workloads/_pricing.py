@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kirigemm import hardware, selection
-from kirigemm.dtypes import BF16, DTYPES, as_dtype
+from kirigemm.dtypes import BF16, FP16, as_dtype
 from kirigemm.errors import InputError
 from kirigemm.problem import MAX_SIZE, Problem
 from kirigemm.workloads._reading import read
@@ -19,7 +19,7 @@ from kirigemm.workloads._workload import Gemm, Workload
 FORMAT_VERSION = 1
 # The median error of one GEMM's time, dense and 2:4, on shapes that the fit has not seen: see docs/performance.md.
 _MEDIAN_ERRORS = {"h200": (0.044, 0.040)}
-_PRICED_TYPES = tuple(dtype.name for dtype in DTYPES)
+_PRICED_TYPES = tuple(dtype.name for dtype in (BF16, FP16))
 _ALIGNED_ELEMENTS = 8
 _FORMULA_STARTS = ("=", "+", "-", "@")
 

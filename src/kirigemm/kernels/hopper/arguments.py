@@ -119,7 +119,7 @@ def _dense_map(operand: int, rows: int, k: int, stride: int, tile_rows: int) -> 
 
 def _compressed_map(n: int, k: int, tile: Tile) -> TensorMap:
     """The stored blocks are swizzled already, so they move as plain rows."""
-    k_blocks, row_blocks, block_bytes = layout.compressed_shape(n, k)
+    k_blocks, row_blocks, block_bytes = layout.compressed_shape(n, k, as_dtype("bf16"))
     row = COMPRESSED_ROW_BYTES
     sizes = (row // 2, row_blocks * block_bytes // row, k_blocks)
     box = (row // 2, tile.a_bytes // row, 1)

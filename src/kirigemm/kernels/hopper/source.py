@@ -59,7 +59,7 @@ def source(tile: Tile, dtype: DType) -> Source:
         "SLAB_ROWS": SLAB_ROWS,
         "SLAB_BYTES": tile.slab_bytes,
         "METADATA_OFFSET": layout.VALUES_BYTES,
-        "COMPRESSED_ROWS_PER_SLAB": layout.BLOCK_BYTES // COMPRESSED_ROW_BYTES,
+        "COMPRESSED_ROWS_PER_SLAB": 4608 // COMPRESSED_ROW_BYTES,
         "BLOCK_K": BLOCK_K,
         "BLOCKS": tile.blocks,
         "A_BYTES": tile.a_bytes,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kirigemm.kernels.sparsify import layout
 
 SLAB_ROWS = layout.BLOCK_ROWS  # the rows of A in one wgmma
-BLOCK_K = layout.BLOCK_COLUMNS  # 128 bytes of a row, the width of the swizzle
+BLOCK_K = 64  # 128 bytes of a row, the width of the swizzle
 COMPRESSED_ROW_BYTES = 512  # the longest row of 16-bit elements that a TMA box can have
 MAX_STAGES = 32  # one warp initialises the barriers
 BARRIER_BYTES = 1024  # keeps what follows aligned for the swizzle
@@ -64,7 +64,7 @@ class Tile:
 
     @functools.cached_property
     def slab_bytes(self) -> int:
-        return layout.BLOCK_BYTES if self.sparse else SLAB_ROWS * BLOCK_K * 2
+        return 4608 if self.sparse else SLAB_ROWS * BLOCK_K * 2
 
     @functools.cached_property
     def a_bytes(self) -> int:

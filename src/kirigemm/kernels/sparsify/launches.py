@@ -13,8 +13,8 @@ from kirigemm.launch import Launch, Pointer, Source, device_code
 
 Pair = tuple[int, int]
 
-_THREADS = layout.METADATA_BYTES // 4
-_BLOCK = (layout.BLOCK_ROWS, layout.BLOCK_COLUMNS)
+_THREADS = layout.PLANE_BYTES // 4
+_BLOCK = (layout.BLOCK_ROWS, 64)
 # Each warp reads 512 bytes of a row at a time, and in a transposed matrix each CTA still uses whole 32-byte sectors.
 _PRUNE_CTA = (16, 256)
 _MAX_CTAS = 2**31 - 1
@@ -67,7 +67,7 @@ def fault_place(cell: int) -> int | None:
 
 @functools.cache
 def _source(entry: str, **settings: int | str | tuple[int, ...]) -> Source:
-    settings |= {name: getattr(layout, name) for name in ("BLOCK_ROWS", "BLOCK_COLUMNS", "BLOCK_BYTES")}
+    settings |= {"BLOCK_ROWS": 64, "BLOCK_COLUMNS": 64, "BLOCK_BYTES": 4608}
     lines = [
         f"#define {name} {', '.join(map(str, value)) if isinstance(value, tuple) else value}"
         for name, value in (settings | {"THREADS": _THREADS}).items()

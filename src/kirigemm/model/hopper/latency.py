@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from kirigemm.hardware import Gpu
 from kirigemm.kernels.hopper.work import Work, m_class, work
-from kirigemm.model.placement import SMS_PER_GPC, placements
-from kirigemm.model.rates import STEP_PARTS, Rates
+from kirigemm.model.hopper.placement import SMS_PER_GPC, placements
+from kirigemm.model.hopper.rates import STEP_PARTS, Rates
 
 Row = NDArray[np.floating]
 

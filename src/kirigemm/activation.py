@@ -1,0 +1,33 @@
+"""The function that an epilogue ends with."""
+
+import math
+import numbers
+from dataclasses import KW_ONLY, dataclass
+
+from kirigemm.errors import InputError, InputTypeError, unknown_name
+
+NAMES = ("identity", "relu", "gelu", "gelu_tanh", "silu")
+
+
+@dataclass(frozen=True)
+class Activation:
+    """`scale * f(x)`. "gelu" is the exact one, through erf. ReLU is 0 up to `threshold`, and else `min(x, bound)`."""
+
+    name: str
+    _: KW_ONLY
+    threshold: float = 0.0
+    bound: float = math.inf
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or self.name not in NAMES:
+            raise unknown_name("activation", self.name, NAMES)
+        for field in ("threshold", "bound", "scale"):
+            value = getattr(self, field)
+            if isinstance(value, bool) or not isinstance(value, numbers.Real):
+                raise InputTypeError(f"An activation's {field} must be a number, not {value!r}.")
+            if math.isnan(value):
+                raise InputError(f"An activation's {field} must not be NaN.")
+            object.__setattr__(self, field, float(value))
+        if self.name != "relu" and (self.threshold, self.bound) != (0, math.inf):
+            raise InputError(f"Only relu takes a threshold or a bound, not {self.name}.")
