@@ -30,7 +30,7 @@ class DType:
         return self.name
 
     def __reduce__(self) -> tuple[object, ...]:
-        return as_dtype, (self.name, ALL)
+        return _named, (self.name,)  # types compare by identity
 
 
 BF16 = DType("bf16", "bfloat16", 16, "bf16")
@@ -73,6 +73,10 @@ def as_dtype(dtype: object, among: Sequence[DType] = INPUTS) -> DType:
         names = ", ".join(known.name for known in among)
         raise UnsupportedError(f"The element type {_spelling(dtype)!r} is not supported here. These are: {names}.")
     return found
+
+
+def _named(name: str) -> DType:
+    return _BY_SPELLING[name]
 
 
 def _spelling(dtype: object) -> str:
