@@ -1,0 +1,43 @@
+"""How a family describes a plain tiled kernel to the model: one CTA to a tile of the output, stepping along k."""
+
+from typing import Literal, NamedTuple
+
+# "warp": operands go from shared memory through registers (mma.sync, MFMA, WMMA).
+# "warpgroup": the tensor cores read shared memory themselves (wgmma, tcgen05).
+# "thread": no matrix instruction.
+Multiplier = Literal["warp", "warpgroup", "thread"]
+
+# How a split's partial sums meet.
+# "atomic": they are added to the output, which another kernel has cleared.
+# "kernel": they go to a workspace, which another kernel adds up.
+# "last": they go to a workspace, which the last CTA to arrive adds up.
+Reduction = Literal["atomic", "kernel", "last"]
+
+
+class Tiled(NamedTuple):
+    """All that the model knows of a kernel. The family counts; the model works out occupancy, spills and time."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int  # of the card's own width
+    stages: int  # 1: a step waits for its own loads. Otherwise loads run `stages - 1` steps ahead
+    smem_bytes: int
+    registers: int  # that a thread wants; what the card cannot give it spills
+    multiplier: Multiplier = "warp"
+    warps_m: int = 0  # the warps' grid is this by the rest; 0 for the grid that reads least shared memory
+    instruction: tuple[int, int, int] = (0, 0, 0)  # m, n and k; zeros for the card's smallest
+    split_k: int = 1
+    reduction: Reduction = "kernel"
+    group_m: int = 1  # tiles run down bands of this many rows of tiles; 0 for the bands that load least
+    chiplet_order: bool = False  # tiles are renumbered, so that each chiplet gets neighbours
+    x_load_bytes: int = 16  # what one thread loads at once
+    w_load_bytes: int = 16
+    store_bytes: int = 16
+    direct_loads: bool = True  # loads reach shared memory without passing through registers
+    max_ctas_per_sm: int = 0  # a limit beyond those of registers, threads and shared memory; 0 for none
+    max_ctas: int = 0  # a persistent kernel's grid, whose CTAs take tiles in turn; 0 for a CTA to each tile
+
+    def __str__(self) -> str:
+        split = f", split-K {self.split_k}" * (self.split_k > 1)
+        return f"{self.block_m}x{self.block_n}x{self.block_k}, {self.warps} warps, {self.stages} stages{split}"
