@@ -1,0 +1,189 @@
+// From a finished sum to an element of the output: activation(scale * sum + beta * c + bias).
+//
+// Rows are those of the multiply's A operand and columns those of its B, whichever of them is the weight. Scale, bias
+// and beta each have a part for the row and a part for the column, which a CTA gathers into `Tables` once for a tile.
+// The constants in capitals, the type aliases, `Batches` and `Terms` come from epilogue.py.
+
+// ---- Batches
+
+// Where an operand's matrix starts, in the unit of `strides`.
+template <typename Offset>
+INLINE Offset batch_offset(const Batches& batches, const Offset (&strides)[MAX_BATCH_DIMS], u32 batch) {
+    Offset offset = 0;
+#pragma unroll 1
+    for (u32 dim = batches.last_dim; dim > 0; --dim) {
+        offset += batch % batches.sizes[dim] * strides[dim];
+        batch /= batches.sizes[dim];
+    }
+    return offset + batch * strides[0];
+}
+
+// ---- Elements
+
+INLINE Real widen(u32 bits, u32 type) {
+    if (type == INT32) return int(bits);
+    if (type == INT8) return static_cast<signed char>(bits);
+    if (type == FP32 || type == BF16) return __uint_as_float(type == BF16 ? bits << 16 : bits);
+    if (type == FP16 || type == E5M2) return from_f16(type == E5M2 ? bits << 8 : bits);
+    // e4m3 is fp16 with a shorter exponent, whose bias is 8 less, and with no infinity.
+    return (bits & 0x7f) == 0x7f ? from_f16(0x7fff) : from_f16((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256;
+}
+
+// Two neighbouring elements of the output, with `low` first.
+INLINE OutputPair narrow(Real low, Real high) {
+    if constexpr (OUTPUT == BF16) return pack_bf16(low, high);
+    else if constexpr (OUTPUT == FP16) return pack_f16(low, high);
+    else if constexpr (OUTPUT == E4M3) return pack_e4m3(low, high);
+    else if constexpr (OUTPUT == E5M2) return pack_e5m2(low, high);
+    else if constexpr (OUTPUT == INT8) return round_to_s8(low) | round_to_s8(high) << 8;
+    else if constexpr (OUTPUT == FP32) return __float_as_uint(low) | u64(__float_as_uint(high)) << 32;
+    else if constexpr (sizeof(Real) == 8) return u32(round_to_s32(low)) | u64(u32(round_to_s32(high))) << 32;
+    else return u32(low) | u64(u32(high)) << 32;
+}
+
+INLINE OutputElement high_element(OutputPair pair) { return pair >> 8 * sizeof(OutputElement); }
+
+// ---- Activations
+
+INLINE float gelu(float x) {
+    // x Phi(x) = max(x, 0) - t Phi(-t) with t = |x|, which loses nothing to cancellation in either tail.
+    const float t = fminf(fabsf(x), 14.0f);  // from here on, Phi(-t) is no normal float
+    float tail;
+    if constexpr (sizeof(OutputElement) == 4) {
+        tail = 0.5f * erfcf(t * 0.70710678f);
+    } else {
+        // A minimax fit to log2 Phi(-t), which gives Phi within 4.5e-5 of itself up to t = 6, where it is 1e-9.
+        const float high = ((2.29900081e-05f * t - 6.11101814e-04f) * t + 7.19560008e-03f) * t - 5.11855379e-02f;
+        tail = quick_exp2(((high * t - 0.461271434f) * t - 1.15017474f) * t - 1.00006466f);
+    }
+    return max_keeping_nan(x, 0.0f) - t * tail;
+}
+
+// x / (1 + 2^exponent)
+INLINE float gated(float x, float exponent) { return x * quick_reciprocal(1.0f + quick_exp2(exponent)); }
+
+INLINE Real activate(Real x, const Terms& terms) {
+    constexpr float LOG2_E = 1.44269504f, TANH_SLOPE = 2 * 0.797884561f * LOG2_E;  // tanh u = 2 sigmoid(2u) - 1
+    if constexpr (ACTIVATION == RELU) x = x <= terms.threshold ? 0 : x > terms.bound ? terms.bound : x;
+    if constexpr (ACTIVATION == GELU) x = gelu(x);
+    if constexpr (ACTIVATION == GELU_TANH) x = gated(x, x * (-TANH_SLOPE - TANH_SLOPE * 0.044715f * x * x));
+    if constexpr (ACTIVATION == SILU) x = gated(x, x * -LOG2_E);
+    return ACTIVATION == NO_ACTIVATION ? x : x * terms.scale;
+}
+
+// ---- The kernel's last parameters, of which a plain product has none
+
+#if FUSED
+#define EPILOGUE_PARAMETERS                                                                                      \
+    , u64 scalars, const void *vector_0, const void *vector_1, const void *vector_2, const void *vector_3, \
+        const void *vector_4, const void *c, const __grid_constant__ Terms terms
+#define EPILOGUE Epilogue{&terms, scalars, vector_0, vector_1, vector_2, vector_3, vector_4, c}
+#else
+#define EPILOGUE_PARAMETERS
+#define EPILOGUE Epilogue{}
+#endif
+
+// A row's or a column's part of each term.
+struct Part {
+    Real scale, bias, beta;
+};
+
+struct Epilogue {
+    const Terms* terms;
+    u64 scalars;
+    const void *vector_0, *vector_1, *vector_2, *vector_3, *vector_4, *c;
+
+    __device__ const void* vector(u32 i) const {
+        return i == 0 ? vector_0 : i == 1 ? vector_1 : i == 2 ? vector_2 : i == 3 ? vector_3 : vector_4;
+    }
+
+    // The start of a batch's matrix c.
+    __device__ const CElement* c_matrix(const Batches& batches, u32 batch) const {
+        if constexpr (ADDS_C) return static_cast<const CElement*>(c) + batch_offset(batches, terms->c_batches, batch);
+        return nullptr;
+    }
+
+    // The place may lie past the edge of the output, and then stands for one on the edge.
+    __device__ __forceinline__ CElement load_c(const CElement* matrix, u32 row, u32 column) const {
+        if constexpr (ADDS_C)
+            return matrix[min(row, terms->last_row) * terms->c_row_stride +
+                          min(column, terms->last_column) * terms->c_column_stride];
+        return 0;
+    }
+
+    __device__ __forceinline__ Real finish(Real sum, const Part& row, const Part& column, CElement c_bits) const {
+        if constexpr (SCALED) sum = sum * row.scale * column.scale;
+        if constexpr (BIASED) sum = sum + column.bias + row.bias;
+        if constexpr (ADDS_C) {
+            const Real beta = row.beta * column.beta;
+            if (beta != 0) sum += beta * widen(c_bits, C_TYPE);
+        }
+        if constexpr (ACTIVATION != NO_ACTIVATION) sum = activate(sum, *terms);
+        return sum;
+    }
+};
+
+// ---- A tile's parts, in shared memory. Without TABLES there are none, and nothing here touches memory.
+
+template <u32 ROWS, u32 COLUMNS> struct alignas(16) Tables {
+    Real entries[TABLES ? TABLES : 1][ROWS + COLUMNS];
+
+    __device__ __forceinline__ Part row(u32 index) const {
+        return {SCALED ? entries[SCALE_TABLE][index] : 1, BIASED ? entries[BIAS_TABLE][index] : 0,
+                ADDS_C ? entries[BETA_TABLE][index] : 0};
+    }
+
+    __device__ __forceinline__ Part column(u32 index) const { return row(ROWS + index); }
+
+    // Called by THREADS threads. Each entry belongs to one of them, so they need no barrier until it is read.
+    template <u32 THREADS>
+    __device__ __forceinline__ void fill(const Epilogue& epilogue, u32 thread, const Batches& batches, u32 batch,
+                                         u32 first_row, u32 first_column) {
+        if constexpr (TABLES > 0) {
+            const Terms& terms = *epilogue.terms;
+            const float alpha = terms.has_scalars ? __uint_as_float(epilogue.scalars) : 1;
+            const float beta = terms.has_scalars ? __uint_as_float(epilogue.scalars >> 32) : 1;
+#pragma unroll 1
+            for (u32 i = thread; i < ROWS; i += THREADS) start(i, alpha, beta);
+#pragma unroll 1
+            for (u32 i = thread; i < COLUMNS; i += THREADS) start(ROWS + i, 1, 1);
+#pragma unroll 1
+            for (u32 i = 0; i < terms.vector_count; ++i) {
+                const Vector& vector = terms.vectors[i];
+                gather<THREADS>(terms, vector, epilogue.vector(i), batch_offset(batches, vector.batches, batch), thread,
+                                vector.by_column ? first_column : first_row);
+            }
+        }
+    }
+
+    __device__ void start(u32 index, float scale, float beta) {
+        if constexpr (SCALED) entries[SCALE_TABLE][index] = scale;
+        if constexpr (BIASED) entries[BIAS_TABLE][index] = -Real(0);  // adds nothing, even to -0
+        if constexpr (ADDS_C) entries[BETA_TABLE][index] = beta;
+    }
+
+    // All of a thread's loads go out before it uses any.
+    template <u32 THREADS>
+    __device__ __forceinline__ void gather(const Terms& terms, const Vector& vector, const void* elements, i64 offset,
+                                           u32 thread, u32 first) {
+        constexpr u32 EACH = ((ROWS > COLUMNS ? ROWS : COLUMNS) + THREADS - 1) / THREADS;
+        const u32 last = vector.by_column ? terms.last_column : terms.last_row;
+        u32 bits[EACH];
+        const auto load = [&](const auto* typed) {
+#pragma unroll
+            for (u32 i = 0; i < EACH; ++i) bits[i] = typed[offset + min(first + thread + i * THREADS, last) * vector.stride];
+        };
+        if (vector.element_bytes == 4) load(static_cast<const u32*>(elements));
+        else if (vector.element_bytes == 2) load(static_cast<const u16*>(elements));
+        else load(static_cast<const u8*>(elements));
+
+        Real* side = entries[vector.table] + (vector.by_column ? ROWS : 0);
+#pragma unroll 1
+        for (u32 index = thread; index < (vector.by_column ? COLUMNS : ROWS); index += THREADS) {
+            const Real value = widen(bits[0], vector.type);
+            side[index] = BIASED && vector.table == BIAS_TABLE ? value : side[index] * value;
+#pragma unroll
+            for (u32 i = 1; i < EACH; ++i) bits[i - 1] = bits[i];  // registers cannot be indexed
+        }
+    }
+};

@@ -1,0 +1,174 @@
+"""The host's side of epilogue.cuh: what of an epilogue is compiled in, and the parameters that carry the rest."""
+
+import functools
+from typing import NamedTuple
+
+from kirigemm import activation, dtypes
+from kirigemm.dtypes import DType
+from kirigemm.kernels.gemm import MAX_BATCH_DIMS, Epilogue, Gemm, Slot, View
+from kirigemm.kernels.structs import Struct
+from kirigemm.launch import Pointer, device_code
+from kirigemm.problem import Kind
+
+_MAX_VECTORS = 5
+_UNUSED_POINTER = bytes(8)
+_UNSIGNED = {8: "u8", 16: "u16", 32: "u32", 64: "u64"}
+_LARGEST_FLOAT = 3.4028234663852886e38
+
+BATCHES = Struct("Batches", last_dim="u32", sizes=("u32", MAX_BATCH_DIMS))
+_VECTOR = Struct(
+    "Vector",
+    stride="i64",
+    batches=("i64", MAX_BATCH_DIMS),
+    by_column="u32",
+    table="u32",
+    type="u32",
+    element_bytes="u32",
+)
+_TERMS = Struct(
+    "Terms",
+    vectors=(_VECTOR, _MAX_VECTORS),
+    c_row_stride="i64",
+    c_column_stride="i64",
+    c_batches=("i64", MAX_BATCH_DIMS),
+    vector_count="u32",
+    has_scalars="u32",
+    last_row="u32",
+    last_column="u32",
+    threshold="float",
+    bound="float",
+    scale="float",
+)
+
+
+class Fusion(NamedTuple):
+    """What of an epilogue is compiled in. Its values, strides and axes, and its vectors' types, are not."""
+
+    scaled: bool = False
+    biased: bool = False
+    c: DType | None = None
+    activation: str | None = None
+
+    @property
+    def tables(self) -> int:
+        return self.scaled + self.biased + (self.c is not None)
+
+    def __str__(self) -> str:
+        words = ("scaled" * self.scaled, "biased" * self.biased, self.c and f"c_{self.c}", self.activation)
+        return "_".join(filter(None, words))
+
+
+PLAIN = Fusion()
+
+
+def fusion_of(epilogue: Epilogue) -> Fusion:
+    return Fusion(
+        scaled=epilogue.scalars or any((epilogue.scale_x, epilogue.scale_w, epilogue.alpha)),
+        biased=epilogue.bias is not None,
+        c=epilogue.c.dtype if epilogue.c else None,
+        activation=epilogue.activation.name if epilogue.activation else None,
+    )
+
+
+def table_bytes(kind: Kind, fusion: Fusion, rows: int, columns: int) -> int:
+    """The shared memory for a tile's `Tables`."""
+    return fusion.tables * (rows + columns) * (8 if kind.out is dtypes.INT32 else 4)
+
+
+@functools.cache
+def text(kind: Kind, fusion: Fusion) -> str:
+    """The device code, to follow numbers.cuh. `Sum` is the accumulators' type, and `Real` the one that it works in."""
+    sum_type = "int" if kind.x is dtypes.INT8 else "float"
+    exact = sum_type == "int" and fusion == PLAIN
+    aliases = {
+        "Sum": sum_type,
+        "Real": "float" if kind.out is not dtypes.INT32 else "int" if exact else "double",
+        "OutputElement": _UNSIGNED[kind.out.bits],
+        "OutputPair": _UNSIGNED[2 * kind.out.bits],
+        "CElement": _UNSIGNED[(fusion.c or kind.out).bits],
+    }
+    constants = {
+        "MAX_BATCH_DIMS": MAX_BATCH_DIMS,
+        "OUTPUT": kind.out.name.upper(),
+        "C_TYPE": (fusion.c or kind.out).name.upper(),
+        "ACTIVATION": (fusion.activation or "no_activation").upper(),
+        "SCALED": int(fusion.scaled),
+        "BIASED": int(fusion.biased),
+        "ADDS_C": int(fusion.c is not None),
+        "TABLES": fusion.tables,
+        **dict(zip(("SCALE_TABLE", "BIAS_TABLE", "BETA_TABLE"), _table_numbers(fusion), strict=True)),
+    }
+    lines = [
+        f"#define FUSED {fusion != PLAIN:d}",
+        f"enum : u32 {{ {', '.join(dtype.name.upper() for dtype in dtypes.OUTPUTS)} }};",
+        f"enum : u32 {{ NO_ACTIVATION, {', '.join(name.upper() for name in activation.NAMES)} }};",
+        *(f"using {name} = {meaning};" for name, meaning in aliases.items()),
+        *(f"constexpr u32 {name} = {value};" for name, value in constants.items()),
+        *(struct.declaration for struct in (BATCHES, _VECTOR, _TERMS)),
+        device_code("epilogue.cuh"),
+    ]
+    return "\n".join(lines)
+
+
+def batches(gemm: Gemm) -> bytes:
+    """A `BATCHES`, for a family's own parameters."""
+    return BATCHES.pack(last_dim=max(len(gemm.batch_shape) - 1, 0), sizes=gemm.batch_shape)
+
+
+def parameters(gemm: Gemm, swap: bool) -> tuple[Pointer | bytes, ...]:
+    """What EPILOGUE_PARAMETERS declares. With `swap`, rows run along n and columns along m."""
+    epilogue, fusion = gemm.epilogue, fusion_of(gemm.epilogue)
+    if fusion == PLAIN:
+        return ()
+    order = slice(None, None, -1 if swap else 1)
+    scale_table, bias_table, beta_table = _table_numbers(fusion)
+    sources = {
+        Slot.SCALE_X: (epilogue.scale_x, scale_table),
+        Slot.SCALE_W: (epilogue.scale_w, scale_table),
+        Slot.ALPHA: (epilogue.alpha, scale_table),
+        Slot.BIAS: (epilogue.bias, bias_table),
+        Slot.BETA: (epilogue.beta if epilogue.c else None, beta_table),
+    }
+    vectors = {slot: _vector(view, table, order) for slot, (view, table) in sources.items() if view}
+    rows, columns = (gemm.problem.m, gemm.problem.n)[order]
+    c_row_stride, c_column_stride = epilogue.c.strides[order] if epilogue.c else (0, 0)
+    function = epilogue.activation or activation.Activation("identity")
+    terms = _TERMS.pack(
+        vectors=list(vectors.values()),
+        c_row_stride=c_row_stride,
+        c_column_stride=c_column_stride,
+        c_batches=epilogue.c.batch_strides if epilogue.c else (),
+        vector_count=len(vectors),
+        has_scalars=epilogue.scalars,
+        last_row=rows - 1,
+        last_column=columns - 1,
+        **{name: _as_float(getattr(function, name)) for name in ("threshold", "bound", "scale")},
+    )
+    return (
+        Pointer(Slot.SCALARS) if epilogue.scalars else _UNUSED_POINTER,
+        *map(Pointer, vectors),
+        *[_UNUSED_POINTER] * (_MAX_VECTORS - len(vectors)),
+        Pointer(Slot.C) if epilogue.c else _UNUSED_POINTER,
+        terms,
+    )
+
+
+def _table_numbers(fusion: Fusion) -> tuple[int, int, int]:
+    """Of the scale, the bias and beta; 0 for one that is absent."""
+    return 0, fusion.biased * fusion.scaled, (fusion.c is not None) * (fusion.scaled + fusion.biased)
+
+
+def _vector(view: View, table: int, order: slice) -> bytes:
+    row_stride, column_stride = view.strides[order]
+    return _VECTOR.pack(
+        stride=row_stride + column_stride,
+        batches=view.batch_strides,
+        by_column=column_stride != 0,
+        table=table,
+        type=dtypes.OUTPUTS.index(view.dtype),
+        element_bytes=view.dtype.size_bytes,
+    )
+
+
+def _as_float(value: float) -> float:
+    return value if abs(value) <= _LARGEST_FLOAT else value * float("inf")
