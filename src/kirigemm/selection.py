@@ -10,7 +10,7 @@ from kirigemm.hardware import Gpu
 from kirigemm.kernels.hopper.config import MAX_SPLIT_K
 from kirigemm.model import hopper
 from kirigemm.model.choice import Choice, Explanation
-from kirigemm.problem import Limits, Problem
+from kirigemm.problem import Limits, Problem, _flag
 
 _MAX_REMEMBERED = 8192
 
@@ -18,21 +18,39 @@ _remembered: dict[tuple[object, ...], Choice] = {}
 
 
 def select(
-    problem: Problem, gpu: str | Gpu | None = None, *, sm_budget: int | None = None, batch_invariant: bool = False
+    problem: Problem,
+    gpu: str | Gpu | None = None,
+    *,
+    family: str | None = None,
+    sm_budget: int | None = None,
+    batch_invariant: bool = False,
 ) -> Choice:
     """The config that the model expects to be fastest. With no `gpu`, for the current device."""
     if gpu is None:
         gpu = _resolve(None)
     try:
-        choice = _remembered.get((problem._key, gpu, sm_budget, batch_invariant))
+        choice = _remembered.get((problem._key, gpu, family, sm_budget, batch_invariant))
     except (AttributeError, TypeError):
         choice = None  # the checks below say what is wrong
     if choice is None:
-        choice = hopper.best(_checked(problem), _resolve(gpu), Limits(sm_budget, batch_invariant))
+        choice = hopper.best(_checked(problem), _resolve(gpu), limits(sm_budget, batch_invariant))
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
-        _remembered[problem._key, gpu, sm_budget, batch_invariant] = choice
+        _remembered[problem._key, gpu, family, sm_budget, batch_invariant] = choice
     return choice
+
+
+def limits(sm_budget: int | None, batch_invariant: bool) -> Limits:
+    """The caller's limits, checked."""
+    return Limits(None if sm_budget is None else _count("sm_budget", sm_budget), _flag("batch_invariant", batch_invariant))
+
+
+def _count(name: str, value: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise InputTypeError(f"{name} must be an integer or None, not {value!r}.")
+    if value < 1:
+        raise InputError(f"{name} must be at least 1, not {value}.")
+    return int(value)
 
 
 def rank(problem: Problem, gpu: str | Gpu | None = None, top: int | None = 5) -> list[Choice]:

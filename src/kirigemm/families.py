@@ -1,0 +1,67 @@
+"""The kernel families: the one table of them, and which runs what."""
+
+import importlib
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+from kirigemm.errors import InputTypeError, UnsupportedError, unknown_name
+from kirigemm.hardware import Gpu
+from kirigemm.problem import Kind, Limits
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from kirigemm.kernels.gemm import Gemm
+    from kirigemm.kernels.tiled import Tiled
+
+# Each is a package under kernels/. Beside it, the vendor on whose cards it runs unasked; the first that can, does.
+_VENDORS = {"hopper": "nvidia", "portable": "nvidia", "triton": "amd"}
+NAMES = tuple(_VENDORS)
+
+
+class Family(Protocol):
+    """What a family's package has."""
+
+    Config: type
+
+    def refusal(self, kind: Kind, gpu: Gpu) -> str | None:
+        """Why the family cannot run that kind of product on that card, if it cannot."""
+
+    def layout_read(self, kind: Kind) -> str:
+        """An input that lies otherwise is copied first."""
+
+    def candidates(self, kind: Kind, gpu: Gpu, limits: Limits) -> "Mapping[Any, Tiled]":
+        """The configs that keep to `limits`. Hopper has a model of its own instead."""
+
+    def launch(self, gemm: "Gemm", config: Any, gpu: Gpu) -> Any:
+        """A `Launch`, or a callable that takes a stream and the addresses."""
+
+
+def named(name: str) -> Family:
+    return cast(Family, importlib.import_module(f"kirigemm.kernels.{checked(name)}"))
+
+
+def checked(name: object) -> str:
+    if not isinstance(name, str):
+        raise InputTypeError(f"family must be a name such as {NAMES[0]!r}, or None, not {name!r}.")
+    if name not in NAMES:
+        raise unknown_name("family", name, NAMES)
+    return name
+
+
+def of_config(config: object) -> str:
+    """The name of the family that a config is for."""
+    for name in NAMES:
+        if isinstance(config, named(name).Config):
+            return name
+    raise InputTypeError(f"config must be a kirigemm.Config, PortableConfig or TritonConfig, not {config!r}.")
+
+
+def running(kind: Kind, gpu: Gpu, name: str | None = None) -> str:
+    """The name of the family that runs `kind` on `gpu`: the one named, or the card's default. Refuses if none can."""
+    refusals = []
+    for tried in [each for each in NAMES if _VENDORS[each] == gpu.vendor] if name is None else [name]:
+        refusal = named(tried).refusal(kind, gpu)
+        if refusal is None:
+            return tried
+        refusals.append(refusal)
+    raise UnsupportedError(refusals[-1])  # the last family is the most general
