@@ -1,0 +1,46 @@
+"""Times many contenders for one problem quickly, with the most care for the fastest."""
+
+import statistics
+from collections.abc import Callable, Mapping
+
+import torch
+
+from kirigemm.bench import timing
+from kirigemm.bench.timing import Name
+
+_FINALISTS = 12
+_NEAR = 2.5  # times the fastest; a slower contender is timed in short turns
+_ONCE_US = 1000.0  # and only once if it also takes longer than this
+
+
+def screened(contenders: Mapping[Name, Callable[[int], object]], copies: int) -> dict[Name, float]:
+    """Microseconds per call of contenders as `timing.compare` takes them, each of which has run before."""
+    times_us = _once(contenders)
+    best_us = min(times_us.values())
+    near = {name: call for name, call in contenders.items() if times_us[name] <= _NEAR * best_us}
+    far = {name: call for name, call in contenders.items() if name not in near and times_us[name] < _ONCE_US}
+    if far:
+        times_us |= timing.compare(far, copies, statistics.median(times_us[name] for name in far), turns=2, turn_us=400)
+    rough = timing.compare(near, copies, best_us, turns=3, turn_us=min(16 * best_us, 400))
+
+    fastest = sorted(rough, key=rough.__getitem__)[:_FINALISTS]
+    finalists = {name: call for name, call in near.items() if name in fastest}
+    final = timing.compare(finalists, copies, rough[fastest[0]], turns=8, turn_us=500)
+    # The two passes ran at different clocks, and a short graph's start weighs more on each call.
+    scale = statistics.median(final[name] / rough[name] for name in final)
+    return times_us | {name: us * scale for name, us in rough.items()} | final
+
+
+def _once(contenders: Mapping[Name, Callable[[int], object]]) -> dict[Name, float]:
+    """One plain launch of each. A short kernel's time is then the host's, which is good enough to sort them by."""
+    stream = timing.stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(contenders) + 1)]  # type: ignore[no-untyped-call]
+    with torch.cuda.stream(stream):
+        next(iter(contenders.values()))(0)  # so that the first is not the only one to find L2 cold
+        marks[0].record(stream)
+        for call, mark in zip(contenders.values(), marks[1:], strict=True):
+            call(0)
+            mark.record(stream)
+    stream.synchronize()
+    return {name: marks[place].elapsed_time(marks[place + 1]) * 1000 for place, name in enumerate(contenders)}

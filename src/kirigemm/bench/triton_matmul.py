@@ -1,0 +1,110 @@
+"""A product in the style of Triton's tutorial, which stands for other people's kernels. It compiles with no GPU."""
+
+import os
+import re
+import subprocess
+import tempfile
+from typing import Any, NamedTuple
+from unittest import mock
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from kirigemm.kernels.triton import Config
+from kirigemm.problem import Kind, Problem
+
+_TYPES = {"bf16": "bf16", "fp16": "fp16", "fp32": "fp32", "tf32": "fp32", "int8": "i8", "int32": "i32"}
+_TYPES |= {"e4m3": "fp8e4nv", "e5m2": "fp8e5", "e4m3fnuz": "fp8e4b8", "e5m2fnuz": "fp8e5b16"}
+
+
+@triton.jit
+def matmul(  # type: ignore[no-untyped-def]
+    a, b, c, M, N, K, stride_am, stride_ak, stride_bk, stride_bn, stride_cm, stride_cn,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
+    PRECISION: tl.constexpr = None,
+):  # fmt: skip
+    per_group = GROUP_M * tl.cdiv(N, BLOCK_N)
+    top = tl.program_id(0) // per_group * GROUP_M
+    height = min(tl.cdiv(M, BLOCK_M) - top, GROUP_M)
+    place = tl.program_id(0) % per_group
+    rows = (top + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = place // height * BLOCK_N + tl.arange(0, BLOCK_N)
+    depth = tl.arange(0, BLOCK_K)
+    # An edge tile wraps round, so that only k needs a mask.
+    a += (rows % M)[:, None] * stride_am + depth[None, :] * stride_ak
+    b += depth[:, None] * stride_bk + (columns % N)[None, :] * stride_bn
+    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32)
+    for step in range(tl.cdiv(K, BLOCK_K)):
+        inside = depth < K - step * BLOCK_K
+        a_tile, b_tile = tl.load(a, inside[None, :], 0.0), tl.load(b, inside[:, None], 0.0)
+        sums = tl.dot(a_tile, b_tile, sums, input_precision=PRECISION, out_dtype=sums.dtype)
+        a += BLOCK_K * stride_ak
+        b += BLOCK_K * stride_bk
+    c += rows[:, None] * stride_cm + columns[None, :] * stride_cn
+    tl.store(c, sums.to(c.dtype.element_ty), (rows < M)[:, None] & (columns < N)[None, :])
+
+
+class Variant(NamedTuple):
+    """What Triton compiles apart. It also does so for an m that is 1 or a multiple of 16; this leaves m open."""
+
+    kind: Kind
+    n_divisible: bool = True  # by 16
+    k_divisible: bool = True
+    mma_sync: bool = False  # Hopper's wgmma is switched off
+
+    @classmethod
+    def of(cls, problem: Problem, mma_sync: bool = False) -> "Variant":
+        return cls(problem.kind, problem.n % 16 == 0, problem.k % 16 == 0, mma_sync)
+
+
+class Usage(NamedTuple):
+    registers: int
+    spill_bytes: int
+    smem_bytes: int
+
+
+def integers(problem: Problem) -> dict[str, int]:
+    """The kernel's sizes and strides, for operands with no padding."""
+    m, n, k = problem.m, problem.n, problem.k
+    a_strides = (k, 1) if problem.kind.x_is_k_major else (1, m)
+    b_strides = (1, k) if problem.kind.w_is_k_major else (n, 1)
+    return dict(zip(matmul.arg_names[3:12], (m, n, k, *a_strides, *b_strides, n, 1), strict=True))
+
+
+def compiled(variant: Variant, config: Config, arch: str) -> Any:
+    """The kernel as a launch would specialise it, for an architecture such as "sm_90" or "gfx942"."""
+    kind = variant.kind
+    n, k = (32 if divisible else 33 for divisible in variant[1:3])
+    values = integers(Problem(32, n, k, layout=kind.layout))
+    constants: dict[str, object] = {name: 1 for name, value in values.items() if value == 1}
+    constants |= dict(
+        zip(matmul.arg_names[12:16], (config.block_m, config.block_n, config.block_k, config.group_m), strict=True)
+    )
+    constants["PRECISION"] = {"fp32": "ieee", "tf32": "tf32"}.get(kind.x.name)
+    signature = {name: f"*{_TYPES[dtype.name]}" for name, dtype in zip("abc", kind[:3], strict=True)}
+    signature |= {name: "constexpr" if name in constants else "i32" for name in matmul.arg_names[3:]}
+    amd = arch.startswith("gfx")
+    divisible = [["tt.divisibility", 16]]
+    attributes = {(place,): divisible + [["tt.pointer_range", 32]] * amd for place in range(3)}
+    for name, value in values.items():
+        if value % 16 == 0 and (name != "M" or not kind.x_is_k_major):
+            attributes[(matmul.arg_names.index(name),)] = divisible
+    target = GPUTarget("hip", arch, 64 if len(arch) == 6 else 32) if amd else GPUTarget("cuda", int(arch[3:]), 32)
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    with mock.patch.dict(os.environ, {"DISABLE_MMA_V3": "1"} if variant.mma_sync else {}):
+        return triton.compile(ASTSource(matmul, signature, constants, attributes), target, options)
+
+
+def usage(kernel: Any) -> Usage:
+    """What the compiler gave a kernel, read from its binary."""
+    if "amdgcn" in kernel.asm:
+        report, names = kernel.asm["amdgcn"], (r"\.vgpr_count: +", r"\.private_segment_fixed_size: +")
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as cubin:
+            cubin.write(kernel.asm["cubin"])
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+            report, names = subprocess.check_output(command, text=True), ("REG:", "STACK:")
+    registers, spill_bytes = (int(re.findall(name + r"(\d+)", report)[0]) for name in names)
+    return Usage(registers, spill_bytes, kernel.metadata.shared)
