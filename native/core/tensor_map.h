@@ -12,6 +12,7 @@ struct alignas(128) TensorMap {
 // Everything of a descriptor but its address. Dimensions run innermost first; the enumerations are CUDA's.
 struct TensorMapLayout {
   static constexpr uint32_t max_rank = 5;
+  static constexpr int tf32_type = 11;  // loads round each float to TF32
 
   int data_type = 0;
   uint32_t rank = 0;

@@ -94,6 +94,7 @@ TensorMapLayout read_layout(nb::handle map) {
   std::copy(box.begin(), box.end(), layout.box);
   check(layout.set_format(field<int64_t>(map, "element_bytes"), field<int64_t>(map, "swizzle_bytes"),
                           field<int64_t>(map, "l2_promotion_bytes")));
+  if (field<bool>(map, "rounds_to_tf32")) layout.data_type = layout.tf32_type;
   check(layout.check());
   return layout;
 }

@@ -38,6 +38,7 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle_bytes: int = 0  # 0, 32, 64 or 128
     l2_promotion_bytes: int = 0  # 0, 64, 128 or 256
+    rounds_to_tf32: bool = False  # the elements are floats, and each is rounded as it is loaded
 
 
 @dataclass(frozen=True)
