@@ -17,6 +17,7 @@ import numpy as np
 from kirigemm import sparse
 from kirigemm.dtypes import as_dtype
 from kirigemm.kernels.sparsify import launches
+from kirigemm.kernels.sparsify.launches import Faults, Operand, Shape
 
 Row = dict[str, Any]
 CALL_TURNS = 5
@@ -35,6 +36,7 @@ def on_gpu(n: int, k: int, dtype: str) -> tuple[str, list[Row]]:
     w = torch.randn(n, k, dtype=getattr(torch, element), device="cuda")
     pruned, out = sparse.prune(w), torch.empty_like(w)
     data, cell = sparse.compress(pruned).data, torch.zeros(1, dtype=torch.int64, device="cuda")
+    shape, operand = Shape(n, k), Operand(element, (k, 1))
     dense_copies, pruned_copies = timing.rotation(w), timing.rotation(pruned)
 
     def kernel(launch: Any, copies: list[Any], *others: Any) -> Callable[[int], None]:
@@ -70,7 +72,7 @@ def on_gpu(n: int, k: int, dtype: str) -> tuple[str, list[Row]]:
         ours, peers = (p.abs().sum(dtype=torch.float64) for p in (sparse.prune(w, method), plan.prune(w, method)))
         if ours < peers * (1 - 1e-12):
             raise SystemExit(f"The {method} prune keeps a magnitude of {ours}, and cuSPARSELt's keeps {peers}.")
-        launch = launches.prune((n, k), method, launches.Operand(element, (k, 1)), None)
+        launch = launches.prune(shape, method, operand, None, operand, Faults.LOCATE)
         kernels = {
             "ours": kernel(launch, dense_copies, w, out, cell),
             "peer": lambda copy: plan.prune(dense_copies[copy], method, out),
@@ -82,7 +84,7 @@ def on_gpu(n: int, k: int, dtype: str) -> tuple[str, list[Row]]:
         rows = [prune_row("strip"), prune_row("tile")]
         packed = plan.compress(pruned)
         kernels = {
-            "ours": kernel(launches.compress((n, k), (k, 1)), pruned_copies, data, cell),
+            "ours": kernel(launches.compress(shape, operand, Faults.LOCATE), pruned_copies, data, cell),
             "peer": lambda copy: plan.compress(pruned_copies[copy], packed),
         }
         calls = {"ours": lambda: sparse.compress(pruned), "peer": lambda: plan.compress(pruned, packed)}

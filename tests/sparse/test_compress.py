@@ -4,21 +4,35 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support.sparse_cases import BF16, FP16, bits, matrix, reference_decode, two_of_four, without_negative_zeros
+from support.sparse_cases import (
+    BF16,
+    E4M3,
+    E5M2,
+    FP16,
+    FP32,
+    INT8,
+    TYPES,
+    bits,
+    matrix,
+    reference_decode,
+    two_of_four,
+    without_negative_zeros,
+)
 
 from kirigemm import sparse
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError
 from kirigemm.sparse import _chunks
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize("shape", [(1, 1), (64, 64), (100, 36), (65, 131), (0, 8), (8, 0)], ids=str)
 def test_the_bytes_follow_the_format_and_round_trip(dtype, shape):
     w = two_of_four(shape, dtype)
     assert sparse.check(w) is True
     ws = sparse.compress(w)
     expected = without_negative_zeros(w)
-    np.testing.assert_array_equal(reference_decode(ws.data), np.pad(expected, [(0, -size % 64) for size in shape]))
+    padding = [(0, -shape[0] % 64), (0, -shape[1] % (128 // dtype.itemsize))]
+    np.testing.assert_array_equal(reference_decode(ws.data, dtype), np.pad(expected, padding))
     np.testing.assert_array_equal(bits(sparse.to_dense(ws)), expected)
     assert ws.to_dense().dtype == dtype
 
@@ -33,8 +47,22 @@ def test_negative_zero_is_zero():
     assert (sparse.compress(w).to_dense().astype(np.float32).sum(axis=1) == 96).all()
 
 
-def test_views_and_chunk_borders_change_nothing(monkeypatch):
-    w = two_of_four((150, 300), FP16)
+def test_0x80_is_zero_in_fp8_but_not_in_int8():
+    w = np.full((1, 4), 0x80, np.uint8)
+    assert [sparse.check(w.view(dtype)) for dtype in (E4M3, E5M2, INT8)] == [True, True, False]
+
+
+def test_float32_is_one_of_two():
+    w = np.zeros((3, 7), FP32)
+    assert sparse.compress(w).dtype == "fp32"
+    w[1, 2:4] = 1
+    with pytest.raises(InputError, match=r"not 1:2 sparse: row 1, group 1 \(columns 2 to 3\)"):
+        sparse.compress(w)
+
+
+@pytest.mark.parametrize("dtype", [FP16, INT8, FP32], ids=str)
+def test_views_and_chunk_borders_change_nothing(monkeypatch, dtype):
+    w = two_of_four((150, 300), dtype)
     expected = sparse.compress(w)
     monkeypatch.setattr(_chunks, "CHUNK_ELEMENTS", 8192)
     np.testing.assert_array_equal(sparse.compress(np.asfortranarray(w)).data, expected.data)
@@ -70,22 +98,22 @@ def test_data_must_suit_the_shape():
         sparse.to_dense(data)
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", [dtype.name for dtype in TYPES])
 def test_torch_tensors_give_the_same_bytes(name):
     torch = pytest.importorskip("torch")
     w = matrix("normal", (70, 90), np.dtype(name))
-    tensor = torch.from_numpy(w.view(np.int16)).view(getattr(torch, name))
-    pruned = sparse.prune(torch.nn.Parameter(tensor).T, "tile", scores=tensor.T.float())
+    tensor = torch.from_numpy(w.view(f"i{w.itemsize}")).view(getattr(torch, name))
+    pruned = sparse.prune(torch.nn.Parameter(tensor, tensor.is_floating_point()).T, "tile", scores=tensor.T.float())
     ws = sparse.compress(pruned)
-    assert torch.equal(ws.to_dense(), pruned)
-    expected = sparse.compress(sparse.prune(w.T, "tile", scores=w.T))
+    assert torch.equal(ws.to_dense().float(), pruned.float())
+    expected = sparse.compress(sparse.prune(w.T, "tile", scores=w.T.astype(FP32)))
     np.testing.assert_array_equal(ws.to("cpu", library="numpy").data, expected.data)
     assert torch.equal(expected.to(torch.device("cpu"), library="torch").data, ws.data)
     assert ws.to("cpu") is ws
     with pytest.raises(UnsupportedError, match="meta"):
         sparse.check(tensor.to("meta"))
     with pytest.raises(UnsupportedError, match="strided"):
-        sparse.check(tensor.to_sparse())
+        sparse.check(tensor.float().to_sparse())
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from support.sparse_kernel_checks import KernelChecks, Runner
 from kirigemm import jit, sparse
 from kirigemm.errors import InputError, UnsupportedError
 from kirigemm.kernels.sparsify import launches
+from kirigemm.kernels.sparsify.launches import Faults, Operand, Shape
 from kirigemm.runtime.arrays import Array
 from kirigemm.sparse import _backend, _device
 
@@ -38,7 +39,7 @@ def kernels(compiler, capfd):
     @contextlib.contextmanager
     def running():
         device = mock.patch.object(_backend, "HostBackend", return_value=_device.DeviceBackend(0))
-        with device, mock.patch.object(_device, "_launcher", launcher):
+        with device, mock.patch.object(_device, "launcher_for", launcher):
             yield
 
     yield Runner(np.array, running)
@@ -72,16 +73,16 @@ def test_misaligned_data_does_not_reach_a_kernel(kernels):
 
 def test_a_grid_past_the_limit_is_refused():
     with pytest.raises(UnsupportedError, match="past the limit"):
-        launches.check((2**30, 2**30), (0, 0))
+        launches.check(Shape(2**30, 2**30), Operand("float16", (0, 0)), Faults.LOCATE)
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
-def test_the_kernels_compile_for_any_card(arch):
-    shape, weights = (8, 8), launches.Operand("float16", (8, 1))
+@pytest.mark.parametrize(("arch", "element"), [("sm_75", "float8_e4m3fn"), ("sm_90", "float16"), ("sm_120", "float32")])
+def test_the_kernels_compile_for_any_card(arch, element):
+    shape, weights = Shape(8, 8), Operand(element, (8, 1))
     for launch in (
-        launches.prune(shape, "tile", weights, None),
-        launches.compress(shape, (8, 1)),
-        launches.expand(shape),
+        launches.prune(shape, "tile", weights, None, weights, Faults.LOCATE),
+        launches.compress(shape, weights, Faults.LOCATE),
+        launches.expand(shape, element),
     ):
         compiled = jit.compile_source(launch.source, arch)
         assert launch.source.entry.encode() in compiled.cubin
@@ -103,4 +104,4 @@ def test_a_launch_reaches_the_driver_of_the_arrays_card(tmp_path):
         [6, 1, 1],
         [128, 1, 1],
     )
-    assert bytes.fromhex("".join(launch["parameters"])) == struct.pack("<2Q2I", 0x1000, 0x2000, 65, 130)
+    assert bytes.fromhex("".join(launch["parameters"])) == struct.pack("<2Q3I", 0x1000, 0x2000, 65, 130, 1)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.sparse_cases import BF16, FP16, KINDS, TILE_MASKS, bits, matrix, reference_prune
+from support.sparse_cases import BF16, FP16, FP32, KINDS, TILE_MASKS, TYPES, bits, matrix, reference_prune
 
 from kirigemm import sparse
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError
@@ -10,20 +10,20 @@ both_methods = pytest.mark.parametrize("method", ["strip", "tile"])
 
 
 @both_methods
-@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_prune_is_the_exact_best(method, dtype, kind):
-    w = matrix(kind, (18, 27), dtype)
+    w = matrix(kind, (13, 27), dtype)
     pruned = sparse.prune(w, method)
     assert pruned.dtype == dtype
     np.testing.assert_array_equal(bits(pruned), reference_prune(w, method))
 
 
 @both_methods
-@pytest.mark.parametrize("score_type", [BF16, np.float32], ids=str)
+@pytest.mark.parametrize(("dtype", "score_type"), [(FP16, BF16), (FP16, FP32), (FP32, FP32)], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
-def test_scores_rank_with_their_sign(method, score_type, kind):
-    w, scores = matrix("normal", (15, 22), FP16), matrix(kind, (15, 22), score_type, seed=1)
+def test_scores_rank_with_their_sign(method, dtype, score_type, kind):
+    w, scores = matrix("normal", (15, 22), dtype), matrix(kind, (15, 22), score_type, seed=1)
     np.testing.assert_array_equal(bits(sparse.prune(w, method, scores=scores)), reference_prune(w, method, scores))
 
 
@@ -36,8 +36,9 @@ def test_tile_finds_each_of_the_90_masks():
     np.testing.assert_array_equal(sparse.prune(w, "tile"), np.where(w == 2, w, 0))
 
 
-def test_tile_is_valid_for_both_transposes_and_strip_is_not():
-    w = matrix("normal", (67, 130), BF16)
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_tile_is_valid_for_both_transposes_and_strip_is_not(dtype):
+    w = matrix("normal", (67, 130), dtype)
     assert sparse.check(sparse.prune(w, "tile").T)
     assert not sparse.check(sparse.prune(w, "strip").T)
 
@@ -68,7 +69,7 @@ ONES = np.ones((4, 8), FP16)
     [
         ({"w": [[1.0] * 4]}, InputTypeError, "array, not list"),
         ({"w": ONES[0]}, InputError, "two dimensions"),
-        ({"w": ONES.astype(np.float32)}, UnsupportedError, "float32"),
+        ({"w": ONES.astype(np.float64)}, UnsupportedError, "float64"),
         ({"w": ONES.astype(">f2")}, UnsupportedError, ">f2"),
         ({"w": np.broadcast_to(ONES[0, 0], (1, 2**31))}, UnsupportedError, "past the limit"),
         ({"w": ONES, "method": "tiles"}, InputError, "Did you mean 'tile'"),

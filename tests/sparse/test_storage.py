@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import save_file
-from support.sparse_cases import BF16, FP16, bits, two_of_four
+from support.sparse_cases import BF16, FP16, TYPES, bits, two_of_four
 
 from kirigemm import sparse
 from kirigemm.errors import FormatError, InputTypeError
@@ -44,7 +44,7 @@ def path(tmp_path):
     return tmp_path / "w.safetensors"
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize("shape", [(100, 36), (64, 128), (0, 5), (5, 0)], ids=str)
 def test_round_trip(path, dtype, shape):
     ws = sparse.compress(two_of_four(shape, dtype))
@@ -102,6 +102,9 @@ def test_illegal_metadata_is_refused_under_a_good_checksum(path, nibble):
         ({"format": "pt"}, "not a file of kirigemm"),
         ({"extra": "1"}, "exactly the fields"),
         ({"dtype": "fp8"}, "dtype, 'fp8'"),
+        ({"dtype": "tf32"}, "dtype, 'tf32'"),
+        ({"dtype": "int8"}, "matrix takes uint8"),
+        ({"dtype": "fp32", "k": "32"}, "illegal metadata"),
         ({"n": "-70"}, "n, '-70'"),
         ({"k": str(2**31)}, "k, '2147483648'"),
         ({"transposed": "yes"}, "transposed"),

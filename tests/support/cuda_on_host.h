@@ -12,13 +12,14 @@
 #define __noinline__
 #define __launch_bounds__(...)
 
+using std::isinf;
 using std::isnan;
 using std::max;
 using std::min;
 
 static struct {
-    unsigned x;
-} blockIdx, threadIdx;
+    unsigned x, y, z;
+} blockIdx, threadIdx, gridDim;
 
 template <class To, class From>
 static To same_bits(From from) {
@@ -32,7 +33,10 @@ inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
 inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value); }
 inline double __longlong_as_double(long long bits) { return same_bits<double>(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
-inline void atomicMax(unsigned long long* cell, unsigned long long value) { *cell = max(*cell, value); }
+template <class Word>
+void atomicMax(Word* cell, Word value) {
+    *cell = max(*cell, value);
+}
 
 inline float half_to_float(unsigned short bits) {
     const int exponent = bits >> 10 & 31, fraction = bits & 1023;
@@ -64,12 +68,15 @@ static void call(void (*kernel)(Parameters...), void** values, std::index_sequen
 
 // Takes parameters as cuLaunchKernel does. Returns false, having run nothing, if they are not the kernel's.
 template <class... Parameters>
-static bool run_grid(void (*kernel)(Parameters...), unsigned ctas, unsigned threads, void** values, int* sizes) {
+static bool run_grid(void (*kernel)(Parameters...), unsigned* grid, unsigned threads, void** values, int* sizes) {
     int i = 0;
     if (!((sizes[i++] == sizeof(Parameters)) && ...) || sizes[i] != 0) return false;
     // Neither first to last nor the reverse, since a GPU promises no order.
-    for (unsigned cta = 0; cta < ctas; ++cta) {
-        blockIdx.x = (cta + ctas / 2) % ctas;
+    gridDim = {grid[0], grid[1], grid[2]};
+    const unsigned ctas = grid[0] * grid[1] * grid[2];
+    for (unsigned turn = 0; turn < ctas; ++turn) {
+        const unsigned cta = (turn + ctas / 2) % ctas;
+        blockIdx = {cta % grid[0], cta / grid[0] % grid[1], cta / grid[0] / grid[1]};
         for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
             call(kernel, values, std::index_sequence_for<Parameters...>{});
     }

@@ -9,8 +9,8 @@ from kirigemm.launch import Pointer
 
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-fsanitize=undefined,float-cast-overflow"]
 _ENTRY = """
-extern "C" bool run(unsigned ctas, unsigned threads, void** values, int* sizes) {
-    return run_grid(%s, ctas, threads, values, sizes);
+extern "C" bool run(unsigned* grid, unsigned threads, void** values, int* sizes) {
+    return run_grid(%s, grid, threads, values, sizes);
 }
 """
 
@@ -31,7 +31,8 @@ class HostCompiler:
                 struct.pack("P", addresses[p.operand]) if isinstance(p, Pointer) else p for p in launch.parameters
             ]
             sizes = (ctypes.c_int * (len(values) + 1))(*map(len, values))
-            assert run(launch.grid[0], launch.threads, (ctypes.c_char_p * len(values))(*values), sizes)
+            grid = (ctypes.c_uint * 3)(*launch.grid)
+            assert run(grid, launch.threads, (ctypes.c_char_p * len(values))(*values), sizes)
 
         return launcher
 

@@ -5,7 +5,20 @@ A test class inherits them, and supplies the fixture `kernels`, a `Runner`.
 
 import numpy as np
 import pytest
-from support.sparse_cases import BF16, FP16, KINDS, bits, matrix, two_of_four, without_negative_zeros
+from support.sparse_cases import (
+    BF16,
+    E4M3,
+    FP16,
+    FP32,
+    INT8,
+    KINDS,
+    TYPES,
+    bits,
+    group_size,
+    matrix,
+    two_of_four,
+    without_negative_zeros,
+)
 
 from kirigemm import sparse
 from kirigemm.errors import InputError
@@ -54,19 +67,27 @@ def assert_same_compress(kernels, w, view=lambda w: w):
 
 class KernelChecks:
     @both_methods
-    @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+    @pytest.mark.parametrize("dtype", TYPES, ids=str)
     def test_prune(self, kernels, method, dtype):
         for kind in KINDS:
             for shape in SHAPES:
                 assert_same_prune(kernels, matrix(kind, shape, dtype), method)
 
     @pytest.mark.parametrize(
-        ("method", "score_type"), [("strip", FP16), ("strip", "f8"), ("tile", BF16), ("tile", "f4")], ids=str
+        ("method", "dtype", "score_type"),
+        [
+            ("strip", BF16, FP16),
+            ("strip", INT8, "f8"),
+            ("tile", BF16, BF16),
+            ("tile", BF16, "f4"),
+            ("tile", FP32, "f4"),
+        ],
+        ids=str,
     )
-    def test_prune_by_scores(self, kernels, method, score_type):
+    def test_prune_by_scores(self, kernels, method, dtype, score_type):
         for kind in KINDS:
             for shape in SHAPES:
-                assert_same_prune(kernels, matrix("normal", shape, BF16), method, matrix(kind, shape, score_type, 1))
+                assert_same_prune(kernels, matrix("normal", shape, dtype), method, matrix(kind, shape, score_type, 1))
 
     @pytest.mark.parametrize("gap", [2.0**-19, 2.0**-22, 2.0**-45, 2.0**-50, 2.0**-120])
     def test_tiles_that_their_smallest_entries_decide(self, kernels, gap):
@@ -75,18 +96,20 @@ class KernelChecks:
         assert_same_prune(kernels, w, "tile")
         assert_same_prune(kernels, w, "tile", -w)
 
-    @pytest.mark.parametrize("shape", SHAPES, ids=str)
-    def test_compress(self, kernels, shape):
-        assert_same_compress(kernels, two_of_four(shape, FP16))
+    @pytest.mark.parametrize("dtype", TYPES, ids=str)
+    def test_compress(self, kernels, dtype):
+        for shape in SHAPES:
+            assert_same_compress(kernels, two_of_four(shape, dtype))
 
     @pytest.mark.parametrize("name", VIEWS)
-    def test_views(self, kernels, name):
+    @pytest.mark.parametrize("dtype", [BF16, E4M3, FP32], ids=str)
+    def test_views(self, kernels, name, dtype):
         view, shape = VIEWS[name], (70, 80)
-        w = matrix("normal", shape, BF16)
+        w = matrix("normal", shape, dtype)
         assert_same_prune(kernels, w, "strip", view=view)
-        assert_same_prune(kernels, w, "tile", matrix("normal", shape, "f4", 1), view=view)
-        surrounded = np.full(shape, np.nan, BF16)
-        view(surrounded)[...] = two_of_four(view(w).shape, BF16)
+        assert_same_prune(kernels, w, "tile", None if dtype == E4M3 else matrix("normal", shape, "f4", 1), view=view)
+        surrounded = np.full(shape, np.nan, dtype)
+        view(surrounded)[...] = two_of_four(view(w).shape, dtype)
         assert_same_compress(kernels, surrounded, view)
 
     @pytest.mark.parametrize(("row", "column"), [(0, 0), (11, 13), (38, 299), (68, 256)])
@@ -101,8 +124,20 @@ class KernelChecks:
         with pytest.raises(InputError, match=f"row {row}, group {(column + 2) // 4} "):
             kernels(sparse.compress, kernels.put(faulty))
 
-    def test_each_crowded_pattern_is_found(self, kernels):
-        for nonzeros in range(16):
-            w = np.full((16, 16), -0.0, FP16)
-            w[9, 8:12] = [2.0**-24 * (nonzeros >> i & 1) for i in range(4)]
-            assert kernels(sparse.check, kernels.put(w)) is (nonzeros.bit_count() <= 2)
+    @pytest.mark.parametrize("dtype", [E4M3, FP32], ids=str)
+    def test_faults_are_named_in_the_other_widths(self, kernels, dtype):
+        for row, column in [(0, 0), (11, 44), (3, 100), (68, 296)]:
+            faulty = np.zeros((70, 303), dtype)
+            faulty.reshape(-1)[row * 303 + column :] = np.nan
+            with pytest.raises(InputError, match=f"NaN at row {row}, column {column},"):
+                kernels(sparse.prune, kernels.put(faulty))
+            with pytest.raises(InputError, match=f"row {row}, group {column // group_size(dtype)} "):
+                kernels(sparse.compress, kernels.put(faulty))
+
+    @pytest.mark.parametrize("dtype", [FP16, E4M3, FP32], ids=str)
+    def test_each_crowded_pattern_is_found(self, kernels, dtype):
+        size = group_size(dtype)
+        for nonzeros in range(1 << size):
+            w = np.full((16, 16), -0.0, dtype)
+            bits(w)[9, 8 : 8 + size] = [nonzeros >> i & 1 for i in range(size)]
+            assert kernels(sparse.check, kernels.put(w)) is (nonzeros.bit_count() <= size // 2)

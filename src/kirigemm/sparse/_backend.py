@@ -14,10 +14,10 @@ class Backend(Protocol):
         """Fills `out`, or returns the place of the first NaN."""
 
     def first_crowded_group(self, weights: Array) -> int | None:
-        """The place of the first group with more than two non-zeros."""
+        """The place of the first group with too many non-zeros."""
 
     def compress(self, weights: Array, data: Array) -> int | None:
-        """Fills `data`, or returns the place of the first group with more than two non-zeros."""
+        """Fills `data`, or returns the place of the first group with too many non-zeros."""
 
     def expand(self, data: Array, out: Array) -> None:
         """Fills `out` with the matrix that `data` holds."""

@@ -11,16 +11,21 @@ CHUNK_ELEMENTS = 1 << 17
 Window = tuple[slice, slice]
 
 
-def windows(shape: tuple[int, ...], multiple: int) -> Iterator[Window]:
-    """Covers a matrix, in bands of rows, with windows whose starts and lengths are multiples of `multiple`.
+def bits_of(matrix: NDArray[Any]) -> NDArray[Any]:
+    """A view of the elements as unsigned integers."""
+    return matrix.view(f"u{matrix.itemsize}")
+
+
+def windows(shape: tuple[int, ...], multiples: tuple[int, int]) -> Iterator[Window]:
+    """Covers a matrix, in bands of rows, with windows whose starts and lengths are multiples of `multiples`.
 
     The windows at the edges reach past the matrix.
     """
-    n, k = (-(-size // multiple) * multiple for size in shape)
+    n, k = (-(-size // multiple) * multiple for size, multiple in zip(shape, multiples, strict=True))
     if n == 0 or k == 0:
         return
-    width = min(k, CHUNK_ELEMENTS // multiple)
-    height = CHUNK_ELEMENTS // width // multiple * multiple
+    width = min(k, CHUNK_ELEMENTS // multiples[0])
+    height = CHUNK_ELEMENTS // width // multiples[0] * multiples[0]
     for row in range(0, n, height):
         for column in range(0, k, width):
             yield slice(row, min(row + height, n)), slice(column, min(column + width, k))

@@ -7,6 +7,7 @@ from typing import Any
 
 from kirigemm.errors import InputError, UnsupportedError
 from kirigemm.kernels.sparsify import launches
+from kirigemm.kernels.sparsify.launches import Faults, Shape
 from kirigemm.launch import Launch
 from kirigemm.runtime.arrays import Array
 from kirigemm.sparse import _libraries
@@ -23,20 +24,24 @@ class DeviceBackend:
     device: int
 
     def prune(self, weights: Array, scores: Array | None, method: str, out: Array) -> int | None:
-        operands = _operand(weights), _operand(scores) if scores else None
-        launcher = _launcher(self.device, launches.prune, weights.shape, method, *operands)
+        operands = _operand(weights), _operand(scores) if scores else None, _operand(out)
+        launcher = launcher_for(self.device, launches.prune, Shape(*weights.shape), method, *operands, Faults.LOCATE)
         return _first_fault(launcher, weights, scores or weights, out)
 
     def first_crowded_group(self, weights: Array) -> int | None:
-        return _first_fault(_launcher(self.device, launches.check, weights.shape, weights.strides), weights, weights)
+        launcher = launcher_for(self.device, launches.check, Shape(*weights.shape), _operand(weights), Faults.LOCATE)
+        return _first_fault(launcher, weights, weights)
 
     def compress(self, weights: Array, data: Array) -> int | None:
-        return _first_fault(_launcher(self.device, launches.compress, weights.shape, weights.strides), weights, data)
+        launcher = launcher_for(self.device, launches.compress, Shape(*weights.shape), _operand(weights), Faults.LOCATE)
+        return _first_fault(launcher, weights, data)
 
     def expand(self, data: Array, out: Array) -> None:
         if data.address % _DATA_ALIGNMENT_BYTES:
             raise InputError(f"A sparse matrix's data must start on a multiple of {_DATA_ALIGNMENT_BYTES} bytes.")
-        _launcher(self.device, launches.expand, out.shape)(data.stream(), data.address, out.address)
+        launcher_for(self.device, launches.expand, Shape(*out.shape), out.dtype)(
+            data.stream(), data.address, out.address
+        )
 
 
 def _operand(array: Array) -> launches.Operand:
@@ -44,7 +49,7 @@ def _operand(array: Array) -> launches.Operand:
 
 
 @functools.lru_cache(maxsize=256)
-def _launcher(device: int, describe_launch: Callable[..., Launch], *arguments: Any) -> Callable[..., None]:
+def launcher_for(device: int, describe_launch: Callable[..., Launch], *arguments: Any) -> Callable[..., None]:
     from kirigemm.bind import bind  # work on the CPU needs no compiler
 
     return bind(describe_launch(*arguments), device)

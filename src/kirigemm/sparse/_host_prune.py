@@ -8,20 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kirigemm.kernels.sparsify.patterns import MASK_BY_TAG, PAIRS, TAG_BITS, TAGS
-from kirigemm.sparse._chunks import first_true, padded, store, windows
+from kirigemm.sparse._chunks import bits_of, first_true, padded, store, windows
 
 _TAGS = np.array(TAGS, np.int64)[:, None]
 _KEPT_BY_TAG = (np.array(MASK_BY_TAG) >> np.arange(16)[:, None] & 1).astype(bool)  # [entry, tag]
 _RANK_BITS = 51  # eight ranks of this width, above a tag, sum within an int64
 _FLOAT32_UNIT_EXPONENT = -149  # every float32 is a whole multiple of two to this power
+_PAST_FLOAT32 = 2.0**200  # a number that outweighs any finite sum, as infinity does, and can be added
 
 
 def prune(weights: NDArray[Any], scores: NDArray[Any] | None, method: str, out: NDArray[Any]) -> int | None:
     """Fills `out`, or stops at a NaN and returns the first one's place as `row * k + column`."""
-    bits, out_bits = weights.view(np.uint16), out.view(np.uint16)
+    bits, out_bits = bits_of(weights), bits_of(out)
+    strips, tiles = (_keep_in_pairs, _keep_diagonals) if weights.itemsize == 4 else (_keep_in_strips, _keep_in_tiles)
     # Past the edge, a strip holds entries that lose to every real one, and a tile holds zeros.
-    choose, edge_rank = (_keep_in_strips, -np.inf) if method == "strip" else (_keep_in_tiles, 0.0)
-    for window in windows(weights.shape, 4):
+    choose, edge_rank = (strips, -np.inf) if method == "strip" else (tiles, 0.0)
+    for window in windows(weights.shape, (4, 4)):
         values = _as_float32(weights[window])
         ranks = np.abs(values) if scores is None else _as_float32(scores[window])
         if np.isnan(values).any() or np.isnan(ranks).any():
@@ -38,9 +40,31 @@ def _as_float32(part: NDArray[Any]) -> NDArray[np.float32]:
 def _first_nan(weights: NDArray[Any], scores: NDArray[Any]) -> int | None:
     flags = (
         (window, np.isnan(_as_float32(weights[window])) | np.isnan(_as_float32(scores[window])))
-        for window in windows(weights.shape, 4)
+        for window in windows(weights.shape, (4, 4))
     )
     return first_true(weights.shape, flags)
+
+
+def _keep_in_pairs(ranks: NDArray[np.float32]) -> NDArray[np.bool_]:
+    first_wins = ranks[:, 0::2] >= ranks[:, 1::2]
+    return np.stack([first_wins, ~first_wins], axis=-1).reshape(ranks.shape)
+
+
+def _keep_diagonals(ranks: NDArray[np.float32]) -> NDArray[np.bool_]:
+    finite = ranks.astype(np.float64).clip(-_PAST_FLOAT32, _PAST_FLOAT32)
+    main, main_error = _exact_sum(finite[0::2, 0::2], finite[1::2, 1::2])
+    other, other_error = _exact_sum(finite[0::2, 1::2], finite[1::2, 0::2])
+    kept = np.empty(ranks.shape, bool)
+    kept[0::2, 0::2] = kept[1::2, 1::2] = np.where(main == other, main_error >= other_error, main > other)
+    kept[0::2, 1::2] = kept[1::2, 0::2] = ~kept[0::2, 0::2]
+    return kept
+
+
+def _exact_sum(a: NDArray[np.float64], b: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The rounded sum, and what the rounding lost (Knuth's two-sum)."""
+    total = a + b
+    b_part = total - a
+    return total, (a - (total - b_part)) + (b - b_part)
 
 
 def _keep_in_strips(ranks: NDArray[np.float32]) -> NDArray[np.bool_]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from kirigemm.dtypes import as_dtype
 from kirigemm.errors import InputError
-from kirigemm.kernels.sparsify.layout import compressed_shape
+from kirigemm.kernels.sparsify.layout import ELEMENTS, compressed_shape
 from kirigemm.runtime.arrays import Array, TorchArray
 from kirigemm.sparse import _libraries
 from kirigemm.sparse._backend import backend_for
@@ -22,19 +22,17 @@ class SparseMatrix:
 
     data: Any  # contiguous uint8 in the layout of kernels/sparsify/layout.py, held by NumPy, torch or CuPy
     shape: tuple[int, int]
-    dtype: str  # "bf16" or "fp16"
+    dtype: str  # "bf16", "fp16", "e4m3", "e5m2", "int8", or "fp32", which is 1:2
     transposed: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", as_dtype(self.dtype, ELEMENTS).name)
         self._checked_data()
-        object.__setattr__(self, "dtype", as_dtype(self.dtype).name)
 
     def _checked_data(self) -> Array:
         """Kernels find their way through `data` by the shape alone, and a tensor can be resized in place."""
-        data, expected = (
-            _libraries.describe(self.data, "data"),
-            compressed_shape(*self._stored_shape, as_dtype(self.dtype)),
-        )
+        data = _libraries.describe(self.data, "data")
+        expected = compressed_shape(*self._stored_shape, as_dtype(self.dtype))
         contiguous = self.data.is_contiguous() if isinstance(data, TorchArray) else self.data.flags.c_contiguous
         if min(self.shape) < 0 or (data.shape, data.dtype) != (expected, "uint8") or not contiguous:
             raise InputError(f"The data of a sparse matrix of shape {self.shape} is contiguous uint8{list(expected)}.")

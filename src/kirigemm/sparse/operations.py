@@ -4,7 +4,7 @@ from typing import Any
 
 from kirigemm.dtypes import as_dtype
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError, unknown_name
-from kirigemm.kernels.sparsify.layout import compressed_shape
+from kirigemm.kernels.sparsify.layout import ELEMENTS, compressed_shape, group_columns
 from kirigemm.problem import MAX_SIZE
 from kirigemm.runtime.arrays import Array
 from kirigemm.sparse._backend import backend_for
@@ -21,6 +21,7 @@ def prune(w: Any, method: str = "strip", *, scores: Any = None) -> Any:
     "strip" keeps the two largest magnitudes in each group of four. "tile" keeps, in each 4 x 4 tile, the two per row
     and two per column with the largest sum, so that the transpose is 2:4 as well. Ties go to the earlier position.
     `scores`, of the same shape, ranks in place of the magnitudes: signed, and compared as float32. NaN is an error.
+    float32 is pruned to 1:2, in pairs and in 2 x 2 tiles.
     """
     weights = _weights(w)
     if not isinstance(method, str) or method not in _METHODS:
@@ -36,7 +37,10 @@ def prune(w: Any, method: str = "strip", *, scores: Any = None) -> Any:
 
 
 def check(w: Any) -> bool:
-    """Whether each group of four along the rows of `w[n, k]` has at most two non-zeros. -0.0 is zero; NaN is not."""
+    """Whether each group of four along the rows of `w[n, k]` has at most two non-zeros; in float32, each pair one.
+
+    -0.0 is zero, and NaN is not.
+    """
     weights = _weights(w)
     return 0 in weights.shape or backend_for(weights).first_crowded_group(weights) is None
 
@@ -49,9 +53,11 @@ def compress(w: Any) -> SparseMatrix:
     place = None if 0 in weights.shape else backend_for(weights).compress(weights, data)
     if place is not None:
         row, column = divmod(place, k)
+        size = group_columns(as_dtype(weights.dtype))
         raise InputError(
-            f"w is not 2:4 sparse: row {row}, group {column // 4} (columns {column} to {min(column + 4, k) - 1}) "
-            "has more than two non-zeros. Prune it first, with kirigemm.sparse.prune."
+            f"w is not {size // 2}:{size} sparse: row {row}, group {column // size} "
+            f"(columns {column} to {min(column + size, k) - 1}) has too many non-zeros. "
+            "Prune it first, with kirigemm.sparse.prune."
         )
     return SparseMatrix(data.owner, (n, k), weights.dtype)
 
@@ -76,7 +82,7 @@ def _matrix(value: object, name: str) -> Array:
 
 def _weights(w: object) -> Array:
     weights = _matrix(w, "w")
-    as_dtype(weights.dtype)
+    as_dtype(weights.dtype, ELEMENTS)
     return weights
 
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from kirigemm.dtypes import INPUTS
+from kirigemm.dtypes import as_dtype
 from kirigemm.errors import FormatError, InputTypeError
+from kirigemm.kernels.sparsify.layout import ELEMENTS
 from kirigemm.problem import MAX_SIZE
 from kirigemm.sparse._host_format import validate
 from kirigemm.sparse.matrix import SparseMatrix
@@ -25,7 +26,7 @@ _SIZE = "0|[1-9][0-9]{0,9}"
 _FIELDS = {
     "format": re.escape(_FORMAT),
     "version": _VERSION,
-    "dtype": "|".join(dtype.name for dtype in INPUTS),
+    "dtype": "|".join(dtype.name for dtype in ELEMENTS),
     "n": _SIZE,
     "k": _SIZE,
     "transposed": "0|1",
@@ -43,7 +44,7 @@ def save(matrix: SparseMatrix, path: str | os.PathLike[str]) -> None:
     data = matrix.to("cpu", library="numpy").data
     n, k = matrix.T.shape if matrix.transposed else matrix.shape
     try:
-        validate(data, n, k)
+        validate(data, n, k, as_dtype(matrix.dtype))
     except FormatError as error:
         raise FormatError(f"The matrix is damaged, and was not saved: {error}.") from None
     header = dict(zip(_FIELDS, map(str, (_FORMAT, _VERSION, matrix.dtype, n, k, int(matrix.transposed))), strict=True))
@@ -83,7 +84,7 @@ def _read(path: Path) -> SparseMatrix:
     if header["sha256"] != _checksum(header, data):
         raise FormatError("its checksum does not match, so it was damaged or altered")
     n, k = int(header["n"]), int(header["k"])
-    validate(data, n, k)
+    validate(data, n, k, as_dtype(header["dtype"]))
     matrix = SparseMatrix(data, (n, k), header["dtype"])
     return matrix.T if header["transposed"] == "1" else matrix
 

@@ -1,7 +1,8 @@
-// Dense matrices with any strides and alignment, read and written in runs of eight columns.
+// Dense matrices with any strides and alignment, read and written in runs of neighbouring columns.
 //
 // In this family no thread talks to another, except to report a fault. So the tests can run the kernels on a CPU.
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -18,6 +19,21 @@ INLINE float half_to_float(u16 bits) {
 #endif
 
 // Element types, under the names that the array libraries use.
+struct int8 {
+    using Bits = u8;
+    static INLINE float to_float(Bits bits) { return static_cast<signed char>(bits); }
+};
+struct float8_e4m3fn {
+    using Bits = u8;
+    // Shifted into a half, the exponent is biased by 8 too many. Only cards from Ada on convert it themselves.
+    static INLINE float to_float(Bits bits) {
+        return 256 * half_to_float((bits & 0x7f) == 0x7f ? 0x7fff : (bits & 0x80) << 8 | (bits & 0x7f) << 7);
+    }
+};
+struct float8_e5m2 {
+    using Bits = u8;
+    static INLINE float to_float(Bits bits) { return half_to_float(bits << 8); }
+};
 struct bfloat16 {
     using Bits = u16;
     static constexpr Bits MINUS_INFINITY = 0xff80;
@@ -40,92 +56,99 @@ struct float64 {
 };
 
 struct Shape {
-    u32 n, k;
+    u32 n, k, batches;
 };
 struct Strides {  // in elements
-    i64 row, column;
+    i64 row, column, batch;
 };
 
-constexpr int RUN = 8;
+// The grid may reach past the last matrix.
+INLINE u32 batch_index() { return blockIdx.z * gridDim.y + blockIdx.y; }
 
-// Eight neighbours in a row. They stay packed in words, so that they move 16 bytes at a time.
-template <class Bits>
-struct alignas(16) Run {
-    u32 words[RUN * sizeof(Bits) / 4];
+// Neighbours in a row. They stay packed in words, so that they move up to 16 bytes at a time.
+template <class Bits, int COLUMNS>
+struct alignas(COLUMNS * sizeof(Bits) < 16 ? COLUMNS * sizeof(Bits) : 16) Run {
+    static constexpr int BITS = 8 * sizeof(Bits);
+    u32 words[COLUMNS * BITS / 32];
 
     INLINE Bits operator[](int i) const {
-        if constexpr (sizeof(Bits) == 2) return Bits(words[i / 2] >> 16 * (i % 2));
-        else if constexpr (sizeof(Bits) == 4) return words[i];
+        if constexpr (BITS <= 32) return Bits(words[i * BITS / 32] >> i * BITS % 32);
         else return words[2 * i] | u64(words[2 * i + 1]) << 32;
     }
 
     // The place must hold zero.
     INLINE void put(int i, Bits bits) {
-        if constexpr (sizeof(Bits) == 2) words[i / 2] |= u32(bits) << 16 * (i % 2);
-        else if constexpr (sizeof(Bits) == 4) words[i] = bits;
+        if constexpr (BITS <= 32) words[i * BITS / 32] |= u32(bits) << i * BITS % 32;
         else words[2 * i] = u32(bits), words[2 * i + 1] = u32(bits >> 32);
     }
+
+    INLINE void clear(int i) { words[i * BITS / 32] &= ~(u32(Bits(-1)) << i * BITS % 32); }
 };
 
-// One thread's share of a matrix: ROWS rows, ROW_STEP apart, of RUNS runs each. It may reach past the matrix.
-template <class Bits, int ROWS, int RUNS, int ROW_STEP = 1>
+// One thread's share of its batch's matrix: RUNS runs, each a step from the last. It may reach past the matrix.
+template <class Bits, int RUNS, int COLUMNS, int ROW_STEP = 1, int COLUMN_STEP = 0>
 struct Patch {
+    using Row = Run<Bits, COLUMNS>;
     u32 top, left;
-    Run<Bits> runs[ROWS][RUNS];
+    Row runs[RUNS];
 
     INLINE u32 row(int r) const { return top + r * ROW_STEP; }
+    INLINE u32 column(int r, int i = 0) const { return left + r * COLUMN_STEP + i; }
 
-    INLINE void load(const Bits* matrix, Shape shape, Strides strides, Bits past_the_edge = 0) {
+    INLINE void load(const Bits* matrices, Shape shape, Strides strides, Bits past_the_edge = 0) {
+        const Bits* matrix = matrices + batch_index() * strides.batch;
         if (moves_whole(matrix, shape, strides)) {
 #pragma unroll
-            for (int r = 0; r < ROWS; ++r) {
-#pragma unroll
-                for (int j = 0; j < RUNS; ++j)
-                    runs[r][j] = reinterpret_cast<const Run<Bits>*>(matrix + row(r) * strides.row + left)[j];
-            }
+            for (int r = 0; r < RUNS; ++r)
+                runs[r] = *reinterpret_cast<const Row*>(matrix + row(r) * strides.row + column(r));
             return;
         }
 #pragma unroll
-        for (int r = 0; r < ROWS; ++r) {
+        for (int r = 0; r < RUNS; ++r) {
+            runs[r] = {};
 #pragma unroll
-            for (int i = 0; i < RUNS * RUN; ++i) {
-                if (i % RUN == 0) runs[r][i / RUN] = {};
-                const bool inside = row(r) < shape.n && left + i < shape.k;
-                const i64 offset = row(r) * strides.row + (left + i) * strides.column;
-                runs[r][i / RUN].put(i % RUN, inside ? matrix[offset] : past_the_edge);
+            for (int i = 0; i < COLUMNS; ++i)
+                runs[r].put(i, inside(shape, r, i) ? matrix[offset(strides, r, i)] : past_the_edge);
+        }
+    }
+
+    INLINE void store(Bits* matrices, Shape shape, Strides strides) const {
+        Bits* matrix = matrices + batch_index() * strides.batch;
+        if (moves_whole(matrix, shape, strides)) {
+#pragma unroll
+            for (int r = 0; r < RUNS; ++r) *reinterpret_cast<Row*>(matrix + row(r) * strides.row + column(r)) = runs[r];
+            return;
+        }
+#pragma unroll
+        for (int r = 0; r < RUNS; ++r) {
+#pragma unroll
+            for (int i = 0; i < COLUMNS; ++i) {
+                if (inside(shape, r, i)) matrix[offset(strides, r, i)] = runs[r][i];
             }
         }
     }
 
-    INLINE void store(Bits* contiguous, Shape shape) const {
-        if (moves_whole(contiguous, shape, {shape.k, 1})) {
-#pragma unroll
-            for (int r = 0; r < ROWS; ++r) {
-#pragma unroll
-                for (int j = 0; j < RUNS; ++j)
-                    reinterpret_cast<Run<Bits>*>(contiguous + u64(row(r)) * shape.k + left)[j] = runs[r][j];
-            }
-            return;
-        }
-#pragma unroll
-        for (int r = 0; r < ROWS; ++r) {
-#pragma unroll
-            for (int i = 0; i < RUNS * RUN; ++i) {
-                if (row(r) < shape.n && left + i < shape.k)
-                    contiguous[u64(row(r)) * shape.k + left + i] = runs[r][i / RUN][i % RUN];
-            }
-        }
+    INLINE bool inside(Shape shape, int r, int i) const { return row(r) < shape.n && column(r, i) < shape.k; }
+    INLINE i64 offset(Strides strides, int r, int i) const {
+        return row(r) * strides.row + column(r, i) * strides.column;
     }
 
     INLINE bool moves_whole(const Bits* matrix, Shape shape, Strides strides) const {
-        const bool aligned = (reinterpret_cast<u64>(matrix) | strides.row * sizeof(Bits)) % 16 == 0;
-        return aligned && strides.column == 1 && row(ROWS - 1) < shape.n && left + RUNS * RUN <= shape.k;
+        const bool aligned = (reinterpret_cast<u64>(matrix) | strides.row * sizeof(Bits)) % alignof(Row) == 0;
+        return aligned && strides.column == 1 && inside(shape, RUNS - 1, COLUMNS - 1);
     }
 };
 
-// Keeps the earliest faulty place in row-major order. It is stored inverted, so that a zeroed cell means no fault.
-INLINE void report_fault(u64* first_fault, Shape shape, u32 row, u32 column) {
-    const u64 inverted = ~(u64(row) * shape.k + column);
-    // Looking first spares a matrix that is faulty everywhere from one atomic per thread.
-    if (inverted > *static_cast<volatile u64*>(first_fault)) atomicMax(first_fault, inverted);
+// What a kernel tells of faults. `Faults` in launches.py describes each.
+enum class Faults { LOCATE, FLAG, IGNORE };
+
+template <Faults HOW>
+INLINE void report_fault(void* cell, Shape shape, u32 row, u32 column) {
+    // Looking first spares a matrix that is faulty everywhere from one write per thread.
+    if constexpr (HOW == Faults::LOCATE) {
+        const u64 inverted = ~(u64(row) * shape.k + column);  // so that a zeroed cell means no fault
+        if (inverted > *static_cast<volatile u64*>(cell)) atomicMax(static_cast<u64*>(cell), inverted);
+    } else if constexpr (HOW == Faults::FLAG) {
+        if (!*static_cast<volatile u32*>(cell)) atomicMax(static_cast<u32*>(cell), 1u);
+    }
 }

@@ -1,63 +1,90 @@
-"""The launches of this family. They suit any card. Shapes are (n, k), neither zero; strides are in elements.
+"""The launches of this family. They suit any card. No size is zero, and strides are in elements."""
 
-Where a kernel can find a fault, its last operand is a zeroed 64-bit cell: see `fault_place`.
-"""
-
+import enum
 import functools
 import struct
 from typing import NamedTuple
 
+from kirigemm.dtypes import INT8, DType, as_dtype
 from kirigemm.errors import UnsupportedError
 from kirigemm.kernels.sparsify import layout, patterns
 from kirigemm.launch import Launch, Pointer, Source, device_code
 
-Pair = tuple[int, int]
-
 _THREADS = layout.PLANE_BYTES // 4
-_BLOCK = (layout.BLOCK_ROWS, 64)
-# Each warp reads 512 bytes of a row at a time, and in a transposed matrix each CTA still uses whole 32-byte sectors.
+# Each warp reads 512 bytes of a 16-bit row at a time, and in a transposed matrix each CTA still uses whole sectors.
 _PRUNE_CTA = (16, 256)
-_MAX_CTAS = 2**31 - 1
+_MAX_GRID_X, _MAX_GRID_Y = 2**31 - 1, 2**16 - 1
+
+
+class Shape(NamedTuple):
+    n: int
+    k: int
+    batches: int = 1
 
 
 class Operand(NamedTuple):
     element: str  # as the array libraries name it, such as "bfloat16"
-    strides: Pair
+    strides: tuple[int, int]
+    batch_stride: int = 0
 
 
-def prune(shape: Pair, method: str, weights: Operand, scores: Operand | None) -> Launch:
-    """Operands: the weights, the scores (unread if there are none), the contiguous result, the first NaN."""
-    ranks = scores or weights
+class Faults(enum.Enum):
+    """What a kernel tells, through its last operand, of NaN as it prunes or of a group with too many non-zeros."""
+
+    LOCATE = enum.auto()  # where the first is, in a zeroed 64-bit cell: see `fault_place`
+    FLAG = enum.auto()  # that there is one, as 1 in a 32-bit cell: see `clear_flag`
+    IGNORE = enum.auto()  # nothing. NaN ranks as infinity, and a group keeps its first non-zeros
+
+
+def prune(shape: Shape, method: str, weights: Operand, scores: Operand | None, out: Operand, faults: Faults) -> Launch:
+    """Operands: the weights, the scores (unread if there are none), the result, which may be the weights, the cell."""
+    ranks = scores or Operand("float32", (0, 0))
     source = _source(
         "prune",
         Weight=weights.element,
         Score=ranks.element,
         HAS_SCORES=int(scores is not None),
         IN_TILES=int(method == "tile"),
+        FAULTS=f"Faults::{faults.name}",
         CTA_ROWS=_PRUNE_CTA[0],
         CTA_COLUMNS=_PRUNE_CTA[1],
         TAG_BITS=patterns.TAG_BITS,
         TAG_VALUES=patterns.TAGS,
         MASK_BY_TAG_VALUES=patterns.MASK_BY_TAG,
     )
-    return _launch(source, shape, _PRUNE_CTA, 4, weights.strides, ranks.strides)
+    return _launch(source, shape, _PRUNE_CTA, 4, weights, ranks, out)
 
 
-def compress(shape: Pair, strides: Pair, writes: bool = True) -> Launch:
-    """Operands: the weights, the blocks, the first group with too many non-zeros."""
-    nibbles = sum(nibble << 4 * nonzeros for nonzeros, nibble in enumerate(patterns.NIBBLE_BY_NONZEROS))
-    source = _source("compress", WRITES=int(writes), NIBBLE_BY_NONZEROS=f"{nibbles:#x}ull")
-    return _launch(source, shape, _BLOCK, 3, strides)
+def compress(shape: Shape, weights: Operand, faults: Faults, writes: bool = True) -> Launch:
+    """Operands: the weights, the blocks of one matrix after another, the cell."""
+    dtype = as_dtype(weights.element)
+    nibbles = patterns.FORCED_NIBBLE_BY_NONZEROS if faults is Faults.IGNORE else patterns.NIBBLE_BY_NONZEROS
+    source = _source(
+        "compress",
+        **_block_settings(dtype),
+        WRITES=int(writes),
+        FAULTS=f"Faults::{faults.name}",
+        SIGNS="0u" if dtype is INT8 else "TOP_BITS",
+        NIBBLE_BY_NONZEROS=f"{sum(nibble << 4 * nonzeros for nonzeros, nibble in enumerate(nibbles)):#x}ull",
+    )
+    return _launch(source, shape, (layout.BLOCK_ROWS, layout.block_columns(dtype)), 3, weights)
 
 
-def check(shape: Pair, strides: Pair) -> Launch:
+def check(shape: Shape, weights: Operand, faults: Faults) -> Launch:
     """The operands of `compress`, of which the second is left alone."""
-    return compress(shape, strides, writes=False)
+    return compress(shape, weights, faults, writes=False)
 
 
-def expand(shape: Pair) -> Launch:
-    """Operands: the blocks, the contiguous result."""
-    return _launch(_source("expand"), shape, _BLOCK, 2)
+def expand(shape: Shape, element: str) -> Launch:
+    """Operands: the blocks of one matrix, the contiguous result."""
+    dtype = as_dtype(element)
+    source = _source("expand", **_block_settings(dtype))
+    return _launch(source, shape, (layout.BLOCK_ROWS, layout.block_columns(dtype)), 2)
+
+
+def clear_flag() -> Launch:
+    """Operands: the 32-bit cell."""
+    return Launch(_source("clear_flag"), (1, 1, 1), 1, (Pointer(0),))
 
 
 def fault_place(cell: int) -> int | None:
@@ -65,9 +92,18 @@ def fault_place(cell: int) -> int | None:
     return ~cell if cell else None
 
 
+def _block_settings(dtype: DType) -> dict[str, int | str]:
+    return {
+        "Element": f"u{dtype.bits}",
+        "BLOCK_ROWS": layout.BLOCK_ROWS,
+        "BLOCK_COLUMNS": layout.block_columns(dtype),
+        "BLOCK_BYTES": layout.block_bytes(dtype),
+        "PLANES": layout.planes(dtype),
+    }
+
+
 @functools.cache
 def _source(entry: str, **settings: int | str | tuple[int, ...]) -> Source:
-    settings |= {"BLOCK_ROWS": 64, "BLOCK_COLUMNS": 64, "BLOCK_BYTES": 4608}
     lines = [
         f"#define {name} {', '.join(map(str, value)) if isinstance(value, tuple) else value}"
         for name, value in (settings | {"THREADS": _THREADS}).items()
@@ -75,9 +111,11 @@ def _source(entry: str, **settings: int | str | tuple[int, ...]) -> Source:
     return Source(entry, "\n".join([*lines, device_code(f"sparsify/{entry}.cu")]))
 
 
-def _launch(source: Source, shape: Pair, cta: Pair, operands: int, *strides: Pair) -> Launch:
-    ctas = -(-shape[0] // cta[0]) * -(-shape[1] // cta[1])
-    if ctas > _MAX_CTAS:
-        raise UnsupportedError(f"A matrix of shape {shape} is past the limit of {_MAX_CTAS:,} thread blocks a launch.")
-    values = (struct.pack("<2I", *shape), *(struct.pack("<2q", *pair) for pair in strides))
-    return Launch(source, (ctas, 1, 1), _THREADS, (*map(Pointer, range(operands)), *values))
+def _launch(source: Source, shape: Shape, cta: tuple[int, int], pointers: int, *operands: Operand) -> Launch:
+    ctas = -(-shape.n // cta[0]) * -(-shape.k // cta[1])
+    if ctas * shape.batches > _MAX_GRID_X:
+        raise UnsupportedError(f"A {shape.n} x {shape.k} matrix is past the limit of {_MAX_GRID_X:,} thread blocks.")
+    layers = -(-shape.batches // _MAX_GRID_Y)
+    strides = (struct.pack("<3q", *operand.strides, operand.batch_stride) for operand in operands)
+    parameters = (*map(Pointer, range(pointers)), struct.pack("<3I", *shape), *strides)
+    return Launch(source, (ctas, -(-shape.batches // layers), layers), _THREADS, parameters)

@@ -8,7 +8,9 @@ thread of a warpgroup. 16-bit types have one plane, and a 32-bit element is stor
 8-bit types have two planes, one for each 64 columns.
 """
 
-from kirigemm.dtypes import DType
+from kirigemm.dtypes import BF16, FP8, FP16, FP32, INT8, DType
+
+ELEMENTS = (BF16, FP16, FP32, *FP8, INT8)
 
 BLOCK_ROWS = 64
 BLOCK_ROW_BYTES = 128  # before it is compressed
@@ -31,3 +33,8 @@ def block_bytes(dtype: DType) -> int:
 def compressed_shape(n: int, k: int, dtype: DType) -> tuple[int, int, int]:
     """The shape of the bytes that hold an [n, k] matrix."""
     return (-(-k // block_columns(dtype)), -(-n // BLOCK_ROWS), block_bytes(dtype))
+
+
+def group_columns(dtype: DType) -> int:
+    """How many neighbours along k make a group, of which half are kept."""
+    return 2 if dtype.bits == 32 else 4

@@ -5,6 +5,7 @@ import itertools
 # The two positions that a group keeps, earliest first. PAIRS[5 - i] holds the positions that PAIRS[i] leaves out.
 PAIRS = tuple(itertools.combinations(range(4), 2))
 LEGAL_NIBBLES = tuple(first | second << 2 for first, second in PAIRS)
+WHOLE_WORD_NIBBLES = (LEGAL_NIBBLES[0], LEGAL_NIBBLES[-1])  # those that keep both halves of one 32-bit element
 
 
 def _nibble(nonzeros: int) -> int:
@@ -16,6 +17,10 @@ def _nibble(nonzeros: int) -> int:
 
 # By a group's non-zero positions as four bits: the earliest pair that holds them all, or 0 where none does.
 NIBBLE_BY_NONZEROS = tuple(_nibble(nonzeros) for nonzeros in range(16))
+# The same, but a group with too many keeps its first two.
+FORCED_NIBBLE_BY_NONZEROS = tuple(
+    _nibble(sum([1 << position for position in range(4) if nonzeros >> position & 1][:2])) for nonzeros in range(16)
+)
 
 # A tile's search adds a tag below the lowest bit of each rank. The tags of a mask's eight entries sum to a byte that
 # names the mask, so the best sum also says which mask won. Earlier pairs in earlier rows sum higher, and so win ties.

@@ -1,11 +1,15 @@
-// Prunes to 2:4. A thread takes 4 rows of 8 columns: eight groups, or two tiles.
-// Set ahead of this text: the types Weight and Score, HAS_SCORES and IN_TILES, and the constants of patterns.py.
+// Prunes to 2:4, or 32-bit elements to 1:2. A thread takes 4 rows of 8 columns, so the result may replace the weights.
+// Set ahead of this text: the types Weight and Score, HAS_SCORES, IN_TILES, FAULTS, and the constants of patterns.py.
 
 #include "sparsify/dense.cuh"
 #include "sparsify/tile_search.cuh"
 
+constexpr int RUN = 8;
+constexpr bool IN_PAIRS = sizeof(Weight::Bits) == 4;
+constexpr bool RANKS_ARE_SHORT = (HAS_SCORES ? sizeof(Score::Bits) : sizeof(Weight::Bits)) <= 2;
+
 template <class Type>
-using Band = Patch<typename Type::Bits, 4, 1>;
+using Band = Patch<typename Type::Bits, 4, RUN>;
 
 // An entry stays if it beats two of the other three, and the earlier of two equals wins. Wins are counted in floats,
 // since the floating-point units are otherwise idle.
@@ -23,17 +27,60 @@ INLINE void keep_in_strip(const float* ranks, bool* kept) {
     }
 }
 
+// A sum of two floats without rounding (Knuth's two-sum). A number past every finite sum stands in for infinity.
+struct ExactSum {
+    double rounded, lost;
+
+    INLINE ExactSum(float first, float second) {
+        const double a = isinf(first) ? copysign(0x1p200, double(first)) : first;
+        const double b = isinf(second) ? copysign(0x1p200, double(second)) : second;
+        rounded = a + b;
+        const double b_part = rounded - a;
+        lost = (a - (rounded - b_part)) + (b - b_part);
+    }
+
+    INLINE bool operator>=(ExactSum other) const {
+        return rounded == other.rounded ? lost >= other.lost : rounded > other.rounded;
+    }
+};
+
+// Of the 2 x 2 entries of a Tile that start at these places, keeps one in each row.
+INLINE void keep_in_square(const float* ranks, bool* kept) {
+    const bool diagonal = IN_TILES && ExactSum(ranks[0], ranks[5]) >= ExactSum(ranks[1], ranks[4]);
+    kept[0] = IN_TILES ? diagonal : ranks[0] >= ranks[1];
+    kept[4] = IN_TILES ? !diagonal : ranks[4] >= ranks[5];
+    kept[1] = !kept[0];
+    kept[5] = !kept[4];
+}
+
+INLINE void choose(const Tile& tile, bool (&kept)[16]) {
+    if constexpr (IN_PAIRS) {
+#pragma unroll
+        for (int square = 0; square < 4; ++square) {
+            const int corner = square / 2 * 8 + square % 2 * 2;
+            keep_in_square(tile.ranks + corner, kept + corner);
+        }
+    } else if constexpr (IN_TILES) {
+        const u32 mask = keep_in_tile<RANKS_ARE_SHORT>(tile);
+#pragma unroll
+        for (int i = 0; i < 16; ++i) kept[i] = mask >> i & 1;
+    } else {
+#pragma unroll
+        for (int i = 0; i < 16; i += 4) keep_in_strip(tile.ranks + i, kept + i);
+    }
+}
+
 // Left alone, the rare wide searches would take so many registers that too few loads were in flight.
-constexpr int CTAS_PER_SM = HAS_SCORES ? 4 : IN_TILES ? 5 : 8;
+constexpr int CTAS_PER_SM = HAS_SCORES || IN_PAIRS ? 4 : IN_TILES ? 5 : 8;
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
-    prune(const u16* __restrict__ weights, const Score::Bits* __restrict__ scores, u16* __restrict__ out,
-          u64* first_nan, Shape shape, Strides weight_strides, Strides score_strides) {
+    prune(const Weight::Bits* weights, const Score::Bits* scores, Weight::Bits* out, void* faults, Shape shape,
+          Strides weight_strides, Strides score_strides, Strides out_strides) {
     constexpr u32 THREADS_ACROSS = CTA_COLUMNS / RUN;
     const u32 ctas_across = (shape.k + CTA_COLUMNS - 1) / CTA_COLUMNS;
     const u32 top = blockIdx.x / ctas_across * CTA_ROWS + threadIdx.x / THREADS_ACROSS * 4;
     const u32 left = blockIdx.x % ctas_across * CTA_COLUMNS + threadIdx.x % THREADS_ACROSS * RUN;
-    if (top >= shape.n || left >= shape.k) return;
+    if (top >= shape.n || left >= shape.k || batch_index() >= shape.batches) return;
 
     // Past the edge, a strip holds entries that lose to every real one, and a tile holds zeros.
     Band<Weight> band{top, left};
@@ -41,9 +88,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     band.load(weights, shape, weight_strides);
     if (HAS_SCORES) score_band.load(scores, shape, score_strides, IN_TILES ? 0 : Score::MINUS_INFINITY);
 
-    const auto weight_at = [&](int row, int column) { return Weight::to_float(band.runs[row][0][column]); };
+    const auto weight_at = [&](int row, int column) { return Weight::to_float(band.runs[row][column]); };
     const auto rank_at = [&](int row, int column) {
-        return HAS_SCORES ? Score::to_float(score_band.runs[row][0][column]) : fabsf(weight_at(row, column));
+        const float rank = HAS_SCORES ? Score::to_float(score_band.runs[row][column]) : fabsf(weight_at(row, column));
+        return FAULTS == Faults::IGNORE ? fminf(rank, __uint_as_float(0x7f800000)) : rank;  // NaN ranks as infinity
     };
 
     // Magnitudes sum to NaN only if one of them is NaN.
@@ -53,13 +101,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
         sums[i / RUN] += fabsf(weight_at(i / RUN, i % RUN));
         if (HAS_SCORES) sums[i / RUN] += fabsf(rank_at(i / RUN, i % RUN));
     }
-    if (isnan(sums[0] + sums[1] + sums[2] + sums[3])) {
+    if (FAULTS != Faults::IGNORE && isnan(sums[0] + sums[1] + sums[2] + sums[3])) {
         int first = 0;
 #pragma unroll
         for (int i = 4 * RUN - 1; i >= 0; --i) {
             if (isnan(weight_at(i / RUN, i % RUN)) || isnan(rank_at(i / RUN, i % RUN))) first = i;
         }
-        return report_fault(first_nan, shape, top + first / RUN, left + first % RUN);
+        return report_fault<FAULTS>(faults, shape, top + first / RUN, left + first % RUN);
     }
 
 #pragma unroll
@@ -69,19 +117,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
         for (int i = 0; i < 16; ++i) tile.ranks[i] = rank_at(i / 4, 4 * side + i % 4);
 
         bool kept[16];
-        if (IN_TILES) {
-            const u32 mask = keep_in_tile<sizeof(Score::Bits) == 2>(tile);
-#pragma unroll
-            for (int i = 0; i < 16; ++i) kept[i] = mask >> i & 1;
-        } else {
-#pragma unroll
-            for (int i = 0; i < 16; i += 4) keep_in_strip(tile.ranks + i, kept + i);
-        }
-
+        choose(tile, kept);
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            if (!kept[i]) band.runs[i / 4][0].words[2 * side + i % 4 / 2] &= i % 2 ? 0x0000ffff : 0xffff0000;
+            if (!kept[i]) band.runs[i / 4].clear(4 * side + i % 4);
         }
     }
-    band.store(out, shape);
+    band.store(out, shape, out_strides);
 }

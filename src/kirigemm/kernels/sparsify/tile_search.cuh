@@ -59,7 +59,7 @@ constexpr int INFINITY_MARGIN_BITS = 5;
 // The biased exponent e of a float, which is smaller in size than 2^(e - 126).
 INLINE u32 exponent_of(float value) { return __float_as_uint(value) >> 23 & 0xff; }
 
-// Only for ranks from a 16-bit type, whose largest is never rounded up. It settles all but about one tile in 1000.
+// Only for ranks of at most 16 bits, whose largest is never rounded up. It settles all but about one tile in 1000.
 INLINE u32 search_in_32_bits(const Tile& tile) {
     constexpr int RANK_BITS = 31 - TAG_BITS - 3;  // eight keys are summed
     float peak = 0;
@@ -138,9 +138,9 @@ __device__ __noinline__ u32 search_without_rounding(Tile tile) {
 }
 
 // No rank may be NaN.
-template <bool RANKS_HAVE_16_BITS>
+template <bool RANKS_ARE_SHORT>
 INLINE u32 keep_in_tile(const Tile& tile) {
-    u32 mask = RANKS_HAVE_16_BITS ? search_in_32_bits(tile) : 0;
+    u32 mask = RANKS_ARE_SHORT ? search_in_32_bits(tile) : 0;
     if (!mask) mask = search_in_64_bits(tile);
     if (!mask) mask = search_without_rounding(tile);
     return mask;
