@@ -22,7 +22,7 @@ import torch
 from torch.nn import functional
 
 import kirigemm as kg
-from kirigemm import selection
+from kirigemm import cards
 from kirigemm.kernels.hopper.config import tile_of
 
 MAX_M = 16384
@@ -92,7 +92,7 @@ def first_call(processes: dict[int, subprocess.Popen[str]]) -> dict[str, float]:
 
 
 def one_m_for_each_kernel(n: int, k: int, sparse: bool) -> list[int]:
-    gpu = selection.present_gpu(torch.cuda.current_device())
+    gpu = cards.present_gpu(torch.cuda.current_device())
     configs = {kg.select(kg.Problem(m, n, k, sparse=sparse), gpu).config: m for m in range(1, MAX_M + 1)}
     return list({tile_of(config, sparse): m for config, m in configs.items()}.values())
 

@@ -5,13 +5,26 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kirigemm import errors, sparse
+    from kirigemm.cards import gpu
     from kirigemm.kernels.hopper import Config
     from kirigemm.ops import linear, matmul
     from kirigemm.problem import Problem
     from kirigemm.selection import explain, rank, select
 
 __version__ = "0.1.0"
-__all__ = ["Config", "Problem", "__version__", "errors", "explain", "linear", "matmul", "rank", "select", "sparse"]
+__all__ = [
+    "Config",
+    "Problem",
+    "__version__",
+    "errors",
+    "explain",
+    "gpu",
+    "linear",
+    "matmul",
+    "rank",
+    "select",
+    "sparse",
+]
 
 # Each name is imported at its first use, so that selecting a kernel does not load the runtime or the compiler.
 _HOMES = {
@@ -19,6 +32,7 @@ _HOMES = {
     "Problem": "problem",
     "errors": "errors",
     "explain": "selection",
+    "gpu": "cards",
     "linear": "ops",
     "matmul": "ops",
     "rank": "selection",

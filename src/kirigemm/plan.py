@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kirigemm import selection
+from kirigemm import cards, selection
 from kirigemm.bind import bind
 from kirigemm.kernels import hopper, staging
 from kirigemm.kernels.staging import Dim, Direction
@@ -59,7 +59,7 @@ def make_plan(problem: Problem, device: int, x: Matrix, w: Matrix, out: Matrix, 
     plan = Plan()
     if problem.m == 0 or problem.n == 0:
         return plan
-    gpu = selection.present_gpu(device)  # refuses a card that is not Hopper
+    gpu = cards.present_gpu(device)  # refuses a card that is not Hopper
 
     def copy(direction: Direction, matrix: Matrix, packed_slot: int) -> None:
         launch = staging.launch(direction, matrix.rows, matrix.columns, _pitch(matrix))

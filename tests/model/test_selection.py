@@ -147,8 +147,8 @@ assert not {"torch", "kirigemm._native", "kirigemm.jit", "ml_dtypes"} & set(sys.
 def test_with_no_name_the_card_present_is_asked(fake_gpu):
     program = """
 import kirigemm as kg
-from kirigemm import runtime, selection
-gpu, problem = selection.present_gpu(0), kg.Problem(16, 4096, 4096)
+from kirigemm import cards, runtime, selection
+gpu, problem = cards.present_gpu(0), kg.Problem(16, 4096, 4096)
 assert (gpu.name, gpu.sm_count, gpu.cluster_capacity[3]) == ("h200", 132, runtime.cluster_capacity(0, 4))
 assert kg.select(problem) == kg.select(problem, gpu)
 print(kg.select(problem).evidence)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kirigemm import __version__, jit, ops, selection, sparse
+from kirigemm import __version__, cards, jit, ops, selection, sparse
 from kirigemm.bench import cusparselt, timing
 from kirigemm.bench.results import Result
 from kirigemm.bench.suite import Shape
@@ -191,7 +191,7 @@ def _precompile(problems: Sequence[Problem]) -> None:
 
 
 def _gpu() -> Gpu:
-    return selection.present_gpu(torch.cuda.current_device())
+    return cards.present_gpu(torch.cuda.current_device())
 
 
 def _cublas_version() -> str:

@@ -14,7 +14,7 @@ import torch
 import typer
 from rich.progress import track
 
-from kirigemm import jit, runtime, selection, sparse
+from kirigemm import cards, jit, runtime, selection, sparse
 from kirigemm.bench import suite, timing
 from kirigemm.bench.score import read_or_exit
 from kirigemm.bind import bind
@@ -30,7 +30,7 @@ _FINALISTS = 8
 
 def time_configs(problem: Problem, device: int) -> dict[hopper.Config, float]:
     """Screens the ranked configs with short timings, then times the fastest few and the model's pick with care."""
-    gpu = selection.present_gpu(device)
+    gpu = cards.present_gpu(device)
     x = torch.randn(problem.m, problem.k, device=device, dtype=torch.bfloat16)
     w = torch.randn(problem.n, problem.k, device=device, dtype=torch.bfloat16)
     out = x.new_empty(problem.m, problem.n)
@@ -77,7 +77,7 @@ def main(
     fresh = (shape for shape in suite.random_shapes(seed) if shape[1:] not in seen)
     sizes = [*(suite.SUITE + suite.OTHER_SHAPES if with_suite else ()), *itertools.islice(fresh, shapes)]
     device = runtime.current_device()
-    gpu = selection.present_gpu(device)
+    gpu = cards.present_gpu(device)
     tiles = [*menu(False).values(), *menu(True).values()]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda tile: jit.cubin(source(tile, BF16), runtime.device_info(device).arch), tiles))

@@ -18,7 +18,7 @@ import torch
 import triton
 import typer
 
-from kirigemm import selection
+from kirigemm import cards
 from kirigemm.bench import screening, suite, timing, triton_matmul
 from kirigemm.bench.triton_matmul import Usage, Variant
 from kirigemm.kernels.triton import Config
@@ -180,7 +180,7 @@ def main(
     if compile_only:
         return
     deadline = time.monotonic() + seconds
-    gpu = selection.present_gpu(torch.cuda.current_device())
+    gpu = cards.present_gpu(torch.cuda.current_device())
     gc.disable()  # a collection between two plain launches would count as a kernel's time
     for part, cases in parts.items():
         result = TritonTimings(gpu.title, gpu.name, triton.__version__, str(datetime.date.today()), {})

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from kirigemm import hardware, runtime, selection
+from kirigemm import cards, hardware, runtime, selection
 from kirigemm.cli.output import JsonFlag, print_json, print_table
 from kirigemm.errors import UnavailableError, UnsupportedError
 from kirigemm.problem import Problem
@@ -70,6 +70,6 @@ def named_or_present(name: str | None) -> hardware.Gpu:
     if name is not None:
         return hardware.profile(name)
     try:
-        return selection.present_gpu(runtime.current_device())
+        return cards.present_gpu(runtime.current_device())
     except (UnavailableError, UnsupportedError) as error:
         raise UnavailableError(f"Name a card with --gpu ({', '.join(hardware.profile_names())}). {error}") from error

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kirigemm import __version__, hardware, jit, runtime, selection
+from kirigemm import __version__, cards, hardware, jit, runtime
 from kirigemm.cli.output import JsonFlag, print_json, print_table
 from kirigemm.errors import KirigemmError
 from kirigemm.jit import nvrtc
@@ -57,7 +57,7 @@ def _installed() -> dict[str, Any]:
             return None
 
     def device(ordinal: int) -> dict[str, Any]:
-        profile = found(f"device {ordinal}", lambda: selection.present_gpu(ordinal).name)
+        profile = found(f"device {ordinal}", lambda: cards.present_gpu(ordinal).name)
         return {**asdict(runtime.device_info(ordinal)), "profile": profile}
 
     compiler, backend = found("nvrtc", nvrtc.version), found("backend", runtime.backend)
