@@ -20,7 +20,7 @@ from kirigemm.kernels.triton import Config
 from kirigemm.problem import Problem
 
 _FORMAT, _VERSION = "kirigemm triton timings", 1
-_CONFIG = tuple(field.name for field in dataclasses.fields(Config))
+_CONFIG = ("block_m", "block_n", "block_k", "num_warps", "num_stages", "group_m", "split_k")
 
 
 class Timed(NamedTuple):
@@ -50,7 +50,7 @@ def write(timings: TritonTimings, path: Path) -> None:
     for problem, by_config in timings.timed.items():
         for config, timed in by_config.items():
             asked = (problem.m, problem.n, problem.k, problem.dtype, problem.layout)
-            rows.writerow((*asked, *dataclasses.astuple(config), f"{timed.us:.5g}", *timed[1:]))
+            rows.writerow((*asked, *(getattr(config, name) for name in _CONFIG), f"{timed.us:.5g}", *timed[1:]))
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     partial.write_bytes(gzip.compress(text.getvalue().encode(), mtime=0))
     partial.replace(path)

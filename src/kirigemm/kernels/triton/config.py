@@ -20,10 +20,13 @@ class TritonConfig:
     num_stages: int = 2
     group_m: int = 8  # rows of tiles that are walked together, so that they share columns in L2
     split_k: int = 1  # programs that share a tile; a second kernel adds their sums in order
+    max_programs: int | None = None  # at most this many are launched, and take the tiles in turn
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
+            if value is None and field.default is None:
+                continue
             if isinstance(value, bool) or not hasattr(value, "__index__"):
                 raise InputTypeError(f"{field.name} must be an integer, not {value!r}.")
             value = operator.index(value)
@@ -34,7 +37,13 @@ class TritonConfig:
             object.__setattr__(self, field.name, value)
 
     def __str__(self) -> str:
-        return (
-            f"{self.block_m}x{self.block_n}x{self.block_k}, {self.num_warps} warps, {self.num_stages} stages, "
-            f"group {self.group_m}" + f", split-K {self.split_k}" * (self.split_k > 1)
-        )
+        parts = [
+            f"{self.block_m}x{self.block_n}x{self.block_k}",
+            f"{self.num_warps} warps",
+            f"{self.num_stages} stages",
+        ]
+        if self.split_k > 1:
+            parts.append(f"split-K {self.split_k}")
+        if self.max_programs:
+            parts.append(f"grid {self.max_programs}")
+        return ", ".join([*parts, f"group {self.group_m}"])

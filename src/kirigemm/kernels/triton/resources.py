@@ -1,0 +1,181 @@
+"""What Triton 3.6 makes of a tiled product's config on each architecture, worked out with no Triton installed.
+
+benchmarks/triton_resources.py holds these rules against the compiler.
+"""
+
+from typing import NamedTuple
+
+from kirigemm import dtypes
+from kirigemm.hardware import Gpu
+from kirigemm.kernels.tiled import Multiplier, Reduction, Tiled
+from kirigemm.kernels.triton.config import TritonConfig
+from kirigemm.problem import Kind
+
+DIVISOR = 16  # Triton compiles a kernel apart for integer arguments that are multiples of this
+_VECTOR_BYTES = 16
+_LEAST_PIPELINED_BYTES = 4  # a narrower load is not issued ahead
+_TENSOR_MEMORY_COLUMNS = 512  # Blackwell's, of 128 sums each
+
+
+class Alignment(NamedTuple):
+    """Whether the compiler knows that the lines of x, w and the output come in whole vectors."""
+
+    x: bool = True
+    w: bool = True
+    out: bool = True
+
+    @classmethod
+    def of(cls, m: int, n: int, k: int, kind: Kind) -> "Alignment":
+        """For operands with no padding, and a row-major output."""
+        lines = (k if kind.x_is_k_major else m, k if kind.w_is_k_major else n, n)
+        return cls(*(line % DIVISOR == 0 for line in lines))
+
+
+ALIGNED = Alignment()
+
+
+class _Operand(NamedTuple):
+    """One step's tile of x or w."""
+
+    size_bytes: int
+    load_bytes: int
+    pipelined: bool
+
+
+def refusal(config: TritonConfig, kind: Kind, gpu: Gpu) -> str | None:
+    """Why a config does not compile or load, but for its shared memory and threads, which the model checks."""
+    least_k = 32 if kind.x.bits <= 8 else 16
+    if gpu.vendor == "nvidia" and config.block_k < least_k:
+        return f"Triton needs a block_k of at least {least_k} for {kind.x} on NVIDIA cards"
+    if max(config.block_m, config.block_n) * max(min(config.block_m, config.block_n), config.block_k) > 2**20:
+        return "a Triton tensor has at most 2^20 elements"
+    if _multiplier(config, kind, gpu) != "warpgroup":
+        return None
+    if gpu.arch == "sm_100":
+        fits = config.block_m * config.block_n <= 128 * _TENSOR_MEMORY_COLUMNS
+        return None if fits else "its sums do not fit in tensor memory"
+    # The sums of one wgmma cannot spill.
+    columns = min(config.block_n // max(16 * config.num_warps // config.block_m, 1), 256)
+    fits = columns // 2 < gpu.registers_per_sm // (config.num_warps * gpu.warp_size)
+    return None if fits else f"with {config.num_warps} warps, a thread has too few registers for one wgmma"
+
+
+def tiled(
+    config: TritonConfig,
+    kind: Kind,
+    gpu: Gpu,
+    alignment: Alignment = ALIGNED,
+    *,
+    instruction_rows: int = 0,
+    reduction: Reduction = "kernel",
+    mma_sync: bool = False,
+) -> Tiled:
+    """`instruction_rows` is AMD's `matrix_instr_nonkdim`, and `mma_sync` is as if DISABLE_MMA_V3 were set."""
+    multiplier = _multiplier(config, kind, gpu)
+    if mma_sync and multiplier == "warpgroup":
+        multiplier = "warp"
+    instruction = _instruction(config, kind, gpu, multiplier, instruction_rows)
+    warps_m = _warps_m(config, gpu, multiplier, instruction)
+    threads = config.num_warps * gpu.warp_size
+
+    def operand(rows: int, bits: int, k_major: bool, aligned: bool) -> _Operand:
+        vector = min(max(rows * config.block_k // threads, 1), config.block_k if k_major else rows) if aligned else 1
+        load_bytes = min(max(vector * bits // 8, 1), _VECTOR_BYTES)
+        # wgmma reads 8-bit operands along k only, so others are turned round in registers.
+        turned = gpu.arch == "sm_90" and multiplier == "warpgroup" and bits == 8 and not k_major
+        wide = load_bytes >= _LEAST_PIPELINED_BYTES or (gpu.vendor == "amd" and gpu.arch not in ("gfx90a", "gfx942"))
+        return _Operand(rows * config.block_k * bits // 8, load_bytes, config.num_stages > 1 and wide and not turned)
+
+    x = operand(config.block_m, kind.x.bits, kind.x_is_k_major, alignment.x)
+    w = operand(config.block_n, kind.w.bits, kind.w_is_k_major, alignment.w)
+    # A step waits for an operand that is not loaded ahead, unless it is a small part of the step's bytes.
+    late_bytes = sum(each.size_bytes for each in (x, w) if not each.pipelined)
+    pipelined = 4 * late_bytes < x.size_bytes + w.size_bytes
+    return Tiled(
+        config.block_m,
+        config.block_n,
+        config.block_k,
+        config.num_warps,
+        stages=config.num_stages if pipelined else 1,
+        smem_bytes=max(
+            _loop_smem_bytes(config, gpu, multiplier, x, w), _store_smem_bytes(config, kind, gpu, multiplier)
+        ),
+        registers=_registers(config, kind, gpu, multiplier, warps_m, x, w),
+        multiplier=multiplier,
+        warps_m=warps_m,
+        instruction=instruction,
+        split_k=config.split_k,
+        reduction=reduction,
+        group_m=config.group_m,
+        x_load_bytes=x.load_bytes,
+        w_load_bytes=w.load_bytes,
+        store_bytes=_VECTOR_BYTES if alignment.out else max(kind.out.bits // 8, 1),
+        direct_loads=pipelined and gpu.vendor == "nvidia",
+        max_ctas=config.max_programs or 0,
+    )
+
+
+def _multiplier(config: TritonConfig, kind: Kind, gpu: Gpu) -> Multiplier:
+    if not gpu.instructions_for(kind.x) or (gpu.vendor == "amd" and min(config.block_m, config.block_n) < 4):
+        return "thread"
+    if not gpu.instructions_for(kind.x, multiplier="warpgroup") or config.block_m < 64 or config.num_warps < 4:
+        return "warp"
+    if gpu.arch == "sm_90":
+        return "warpgroup" if config.block_n >= 16 else "warp"
+    return "warpgroup" if config.block_n >= 16 and config.num_warps <= 8 and kind.x is not dtypes.INT8 else "warp"
+
+
+def _instruction(config: TritonConfig, kind: Kind, gpu: Gpu, multiplier: Multiplier, rows: int) -> tuple[int, int, int]:
+    """On AMD cards, the widest that the tile holds. NVIDIA's have one shape for each multiplier."""
+    if gpu.vendor == "nvidia" or multiplier == "thread":
+        return 0, 0, 0
+    widest = rows or min(config.block_m, config.block_n)
+    shapes = [each.shape for each in gpu.instructions_for(kind.x)]
+    return max(
+        shapes, key=lambda shape: (shape[0] <= widest, shape[2] <= config.block_k, shape[0] * (shape[0] <= widest))
+    )
+
+
+def _warps_m(config: TritonConfig, gpu: Gpu, multiplier: Multiplier, instruction: tuple[int, int, int]) -> int:
+    """Warps are dealt out by doubling. Those for which the tile has no room repeat the work of others."""
+    if multiplier == "thread":
+        return 0
+    if multiplier == "warpgroup":
+        return min(config.num_warps, config.block_m // 16)
+    rows, columns = instruction[:2] if gpu.vendor == "amd" else (16, 8)
+    down, across = max(config.block_m // rows, 1), max(config.block_n // columns, 1)
+    warps_m = warps_n = 1
+    while warps_m * warps_n < config.num_warps:
+        if gpu.vendor == "amd":
+            taller = down // 2 // warps_m >= across // warps_n and warps_m < down
+        else:
+            taller = max(down // warps_m, 1) >= across // warps_n
+        warps_m, warps_n = (2 * warps_m, warps_n) if taller else (warps_m, 2 * warps_n)
+    return warps_n if gpu.vendor == "amd" and warps_n > across else warps_m
+
+
+def _loop_smem_bytes(config: TritonConfig, gpu: Gpu, multiplier: Multiplier, *operands: _Operand) -> int:
+    pipelined = any(each.pipelined for each in operands)
+    if gpu.vendor == "amd" and not pipelined:
+        return max(each.size_bytes for each in operands)  # they pass through one buffer in turn
+    # Tensor cores that read shared memory hold a buffer while they multiply; other stages end in registers.
+    buffers = config.num_stages - (multiplier != "warpgroup")
+    blackwell = gpu.arch == "sm_100" and multiplier == "warpgroup"
+    late_buffers = 2 if blackwell and pipelined else 1
+    barrier_bytes = 8 * late_buffers * blackwell
+    return sum(each.size_bytes * (buffers if each.pipelined else late_buffers) for each in operands) + barrier_bytes
+
+
+def _store_smem_bytes(config: TritonConfig, kind: Kind, gpu: Gpu, multiplier: Multiplier) -> int:
+    """Sums are put in the order of the output's lines through shared memory, in rounds."""
+    if gpu.vendor == "amd" and multiplier != "thread":
+        return 0
+    return min(config.block_m * config.block_n * kind.out.bits // 8, 4096 * config.num_warps)
+
+
+def _registers(
+    config: TritonConfig, kind: Kind, gpu: Gpu, multiplier: Multiplier, warps_m: int, *operands: _Operand
+) -> int:
+    threads = config.num_warps * gpu.warp_size
+    sums = config.block_m * config.block_n / threads
+    return round(32 + sums + sum(each.size_bytes / each.load_bytes for each in operands) / threads * 3)
