@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,6 +40,11 @@ class Kind(NamedTuple):
     def w_is_k_major(self) -> bool:
         return self.layout[1] == "t"
 
+    @property
+    def w_bits(self) -> float:
+        """Stored for each element of the dense matrix, with a sparse one's metadata."""
+        return self.w.bits / 2 + (2 if self.w.bits == 32 else 1) if self.sparse else self.w.bits
+
 
 @dataclass(frozen=True, slots=True, init=False)
 class Problem:
@@ -75,7 +81,16 @@ class Problem:
         scale_block: int = 0,
     ) -> None:
         sizes = (_size("m", m), _size("n", n), _size("k", k), _size("batch", batch))
-        kind = _kind(dtype, w_dtype, out_dtype, sparse, layout, fast_accumulate, scale_block)
+        self._fill(sizes, _kind(dtype, w_dtype, out_dtype, sparse, layout, fast_accumulate, scale_block))
+
+    @classmethod
+    def _of(cls, kind: Kind, sizes: Sequence[int]) -> "Problem":
+        """From an m, n, k and batch that are known to be good."""
+        problem = object.__new__(cls)
+        problem._fill(sizes, kind)
+        return problem
+
+    def _fill(self, sizes: Sequence[int], kind: Kind) -> None:
         values = (*sizes[:3], kind.x.name, kind.sparse, sizes[3], kind.w.name, kind.out.name, *kind[4:], kind)
         for name, value in zip(self.__slots__, (*values, (*sizes, kind)), strict=True):
             object.__setattr__(self, name, value)

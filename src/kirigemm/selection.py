@@ -1,46 +1,110 @@
 """`select`, `rank` and `explain`: the model's answers, for a named GPU or the one present."""
 
 import dataclasses
+import functools
 import itertools
 
-from kirigemm.cards import resolve
+from kirigemm import families, hardware
+from kirigemm.cards import GpuLike, resolve
 from kirigemm.errors import InputError, InputTypeError
 from kirigemm.hardware import Gpu
-from kirigemm.model import hopper
 from kirigemm.model.choice import Choice, Explanation
-from kirigemm.problem import Limits, Problem, _flag
+from kirigemm.model.selector import Selector
+from kirigemm.problem import Kind, Limits, Problem, _flag
 
 _MAX_REMEMBERED = 8192
+_NO_LIMITS = Limits()
 
 _remembered: dict[tuple[object, ...], Choice] = {}
+_selector = functools.lru_cache(maxsize=256)(Selector)
 
 
 def select(
     problem: Problem,
-    gpu: str | Gpu | None = None,
+    gpu: GpuLike = None,
     *,
     family: str | None = None,
     sm_budget: int | None = None,
     batch_invariant: bool = False,
 ) -> Choice:
-    """The config that the model expects to be fastest. With no `gpu`, for the current device."""
+    """The config that the model expects to be fastest. With no `gpu`, for the current device.
+
+    `family` is "hopper", "portable" or "triton". `sm_budget` is the most SMs that the kernel may occupy. With
+    `batch_invariant`, a row of the result has the same bits whatever m is.
+    """
     if gpu is None:
         gpu = resolve(None)
+    options = None
+    if family is not None or sm_budget is not None or batch_invariant is not False:
+        options = (family, sm_budget, batch_invariant, type(sm_budget), type(batch_invariant))  # True == 1 == 1.0
     try:
-        choice = _remembered.get((problem._key, gpu, family, sm_budget, batch_invariant))
+        choice = _remembered.get((problem._key, gpu, options))
     except (AttributeError, TypeError):
         choice = None  # the checks below say what is wrong
     if choice is None:
-        choice = hopper.best(_checked(problem), resolve(gpu), limits(sm_budget, batch_invariant))
+        kind, card = _checked(problem).kind, _lasting(gpu) if isinstance(gpu, str | Gpu) else None
+        if card is None:
+            return select(problem, resolve(gpu), family=family, sm_budget=sm_budget, batch_invariant=batch_invariant)
+        if options is None:
+            choice = _selector(kind, card, None, _NO_LIMITS).best(problem)
+        else:
+            choice = selector(kind, card, family, sm_budget, batch_invariant).best(problem)
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
-        _remembered[problem._key, gpu, family, sm_budget, batch_invariant] = choice
+        _remembered[problem._key, gpu, options] = choice
     return choice
+
+
+def rank(
+    problem: Problem,
+    gpu: GpuLike = None,
+    top: int | None = 5,
+    *,
+    family: str | None = None,
+    sm_budget: int | None = None,
+    batch_invariant: bool = False,
+) -> list[Choice]:
+    """The best `top` choices, best first. `top=None` gives every one that is not rejected."""
+    count = None if top is None else min(_count("top", top), 2**31)
+    choices = selector(_checked(problem).kind, gpu, family, sm_budget, batch_invariant).ranked(problem)
+    return list(itertools.islice(choices, count))
+
+
+def explain(
+    problem: Problem,
+    gpu: GpuLike = None,
+    *,
+    family: str | None = None,
+    sm_budget: int | None = None,
+    batch_invariant: bool = False,
+) -> Explanation:
+    """The choice with its time terms, the runners-up, and why other candidates were rejected."""
+    explanation = selector(_checked(problem).kind, gpu, family, sm_budget, batch_invariant).explained(problem)
+    if not problem.sparse:
+        return explanation
+    dense = dataclasses.replace(problem, sparse=False)
+    dense_us = select(dense, gpu, family=family, sm_budget=sm_budget, batch_invariant=batch_invariant).latency_us
+    return dataclasses.replace(explanation, gain_over_dense=dense_us / explanation.choice.latency_us)
+
+
+def selector(kind: Kind, gpu: GpuLike, family: str | None, sm_budget: int | None, batch_invariant: bool) -> Selector:
+    """For a caller's options, which it checks."""
+    name = None if family is None else families.checked(family)
+    return _selector(kind, resolve(gpu), name, limits(sm_budget, batch_invariant))
 
 
 def limits(sm_budget: int | None, batch_invariant: bool) -> Limits:
     """The caller's limits, checked."""
-    return Limits(None if sm_budget is None else _count("sm_budget", sm_budget), _flag("batch_invariant", batch_invariant))
+    budget = None if sm_budget is None else _count("sm_budget", sm_budget)
+    return Limits(budget, _flag("batch_invariant", batch_invariant))
+
+
+@functools.lru_cache(maxsize=256)
+def _lasting(gpu: str | Gpu) -> Gpu | None:
+    """The card, unless `gpu` names a user's file, which may change."""
+    card = resolve(gpu)
+    is_built_in = card.name in hardware.profile_names() and card is hardware.profile(card.name)
+    return card if card is gpu or is_built_in else None
 
 
 def _count(name: str, value: int) -> int:
@@ -49,26 +113,6 @@ def _count(name: str, value: int) -> int:
     if value < 1:
         raise InputError(f"{name} must be at least 1, not {value}.")
     return int(value)
-
-
-def rank(problem: Problem, gpu: str | Gpu | None = None, top: int | None = 5) -> list[Choice]:
-    """The best `top` choices, best first. `top=None` gives every one that is not rejected."""
-    if top is not None:
-        if isinstance(top, bool) or not hasattr(top, "__index__"):
-            raise InputTypeError(f"top must be an integer or None, not {top!r}.")
-        if top < 1:
-            raise InputError(f"top must be at least 1, not {top}.")
-    choices = hopper.ranked(_checked(problem), resolve(gpu), Limits())
-    return list(itertools.islice(choices, None if top is None else min(int(top), 2**31)))
-
-
-def explain(problem: Problem, gpu: str | Gpu | None = None) -> Explanation:
-    """The choice with its time terms, the runners-up, and why other candidates were rejected."""
-    explanation = hopper.explained(_checked(problem), resolve(gpu), Limits())
-    if not problem.sparse:
-        return explanation
-    dense = select(dataclasses.replace(problem, sparse=False), gpu)
-    return dataclasses.replace(explanation, gain_over_dense=dense.latency_us / explanation.choice.latency_us)
 
 
 def _checked(problem: Problem) -> Problem:

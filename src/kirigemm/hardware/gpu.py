@@ -124,6 +124,5 @@ class Gpu:
     def roofline_us(self, problem: Problem) -> float:
         """The longer of multiplying at the peak rate, and moving each matrix once at DRAM's."""
         m, n, k, kind = problem.m, problem.n, problem.k, problem.kind
-        w_bits = kind.w.bits / 2 + (2 if kind.w.bits == 32 else 1) if kind.sparse else kind.w.bits  # with metadata
-        moved_bytes = problem.batch * (m * k * kind.x.bits + n * k * w_bits + m * n * kind.out.bits) / 8
+        moved_bytes = problem.batch * (m * k * kind.x.bits + n * k * kind.w_bits + m * n * kind.out.bits) / 8
         return max(problem.flops / self.peak_flops(kind) * 1e6, moved_bytes / self.dram_gb_per_s / 1e3)

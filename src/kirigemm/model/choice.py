@@ -1,10 +1,14 @@
 """The model's answers: a choice, and the reasons for it."""
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from kirigemm.kernels.hopper import Config
+import numpy as np
+from numpy.typing import NDArray
+
+from kirigemm.kernels.tiled import Tiled
 from kirigemm.problem import Problem
 
 RUNNERS_UP = 4  # in an explanation
@@ -12,13 +16,14 @@ RUNNERS_UP = 4  # in an explanation
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    config: Config
+    config: Any  # a family's Config, or a `Tiled` if no family runs the problem
     latency_us: float  # predicted, for calls that run back to back on cold weights
     bound: str  # what most limits it
     evidence: str  # "calibrated" on timings from this kind of card, or from its "datasheet" only
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        fields = dataclasses.asdict(self)
+        return {**fields, "config": self.config._asdict()} if isinstance(self.config, Tiled) else fields
 
 
 @dataclass(frozen=True)
@@ -35,16 +40,24 @@ class Explanation:
     runners_up: tuple[Choice, ...]
     rejected: dict[str, int]  # how many candidates fell to each reason
     gain_over_dense: float | None = None  # for a sparse problem: the dense choice's latency over this one's
+    family: str | None = None  # None if no kernel runs the problem
+    notes: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self)
-        return {**fields, "problem": self.problem.to_dict(), "runners_up": list(fields["runners_up"])}
+        return {
+            **dataclasses.asdict(self),
+            "problem": self.problem.to_dict(),
+            "choice": self.choice.to_dict(),
+            "runners_up": [choice.to_dict() for choice in self.runners_up],
+            "notes": list(self.notes),
+        }
 
     def __str__(self) -> str:
         choice = self.choice
         lines = [
             f"{self.problem} on {self.gpu} ({choice.evidence})",
-            f"Choice: {choice.config}",
+            *self.notes,
+            f"Choice: {choice.config}" + f" ({self.family} family)" * bool(self.family),
             f"  {choice.latency_us:,.2f} us, bound by {choice.bound}; "
             f"{self.tiles:,} tile{'s' * (self.tiles != 1)} in {self.waves:,} wave{'s' * (self.waves != 1)}",
         ]
@@ -55,8 +68,14 @@ class Explanation:
         if self.runners_up:
             lines += ["", "Runners-up"]
             lines += [f"  {c.latency_us:12,.2f} us  {c.config}; bound by {c.bound}" for c in self.runners_up]
-        lines += ["", "Rejected", *(f"  {count:4}  {reason}" for reason, count in self.rejected.items())]
+        if self.rejected:
+            lines += ["", "Rejected", *(f"  {count:4}  {reason}" for reason, count in self.rejected.items())]
         return "\n".join(lines)
+
+
+def as_objects(items: Collection[object]) -> NDArray[np.object_]:
+    """An array of the items themselves, even if they are tuples."""
+    return np.fromiter(items, object, len(items))
 
 
 def _rows(terms_us: dict[str, float]) -> list[str]:

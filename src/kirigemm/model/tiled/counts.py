@@ -34,8 +34,7 @@ class Counts(NamedTuple):
 def element_bytes(kind: Kind) -> tuple[float, float]:
     """Of x and of w, for each element of the dense matrix, with its share of the scales and of 2:4's metadata."""
     scale_bytes = (1 if kind.scale_block <= _HARDWARE_SCALE_BLOCK else 4) / (kind.scale_block or math.inf)
-    w_bits = kind.w.bits / 2 + (2 if kind.w.bits == 32 else 1) if kind.sparse else kind.w.bits
-    return kind.x.bits / 8 + scale_bytes, w_bits / 8 + scale_bytes
+    return kind.x.bits / 8 + scale_bytes, kind.w_bits / 8 + scale_bytes
 
 
 def flops_per_cycle(gpu: Gpu, kind: Kind, multiplier: str) -> float:

@@ -21,6 +21,8 @@ class Prices(NamedTuple):
     l2_hit: Array
     llc_hit: Array
     multiply_us: Array
+    smem_us: Array
+    load_us: Array
     wait_us: Array
     memory_us: Array
     l2_us: Array
@@ -88,7 +90,9 @@ def prices(r: Rates, kind: Kind, gpu: Gpu, m: Array, n: Array, k: Array, batch: 
         l2_hit=1 - minimum(l2_missed / loaded, 1),
         llc_hit=1 - dram_bytes / l2_missed,
         multiply_us=on_sm * steps * r.tensor_us,
-        wait_us=wait_us,
+        smem_us=on_sm * steps * r.smem_us,
+        load_us=on_sm * steps * r.load_us,
+        wait_us=wait_us - waves * steps * np.maximum(r.tensor_us, r.smem_us),
         memory_us=norm4(l2_us, llc_us, dram_us),
         l2_us=l2_us,
         llc_us=llc_us,

@@ -47,7 +47,10 @@ class Model:
 
     def order(self, m: int, n: int, k: int, batch: int = 1) -> list[int]:
         """The indices of the kernels that can launch, best first."""
-        order: list[int] = self._legal[self.latency_us(m, n, k, batch)[self._legal].argsort(kind="stable")].tolist()
+        return self.by_time(self.latency_us(m, n, k, batch))
+
+    def by_time(self, latencies_us: Array) -> list[int]:
+        order: list[int] = self._legal[latencies_us[self._legal].argsort(kind="stable")].tolist()
         return order
 
     def best_of_many(self, shapes: NDArray[np.integer]) -> tuple[NDArray[np.intp], Array]:

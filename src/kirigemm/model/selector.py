@@ -1,0 +1,118 @@
+"""One kind of product on one card: the family that runs it, that family's model, and what every family pays."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kirigemm import families
+from kirigemm.errors import UnsupportedError
+from kirigemm.hardware import Gpu
+from kirigemm.model import hopper
+from kirigemm.model.choice import Choice, Explanation
+from kirigemm.model.staging import Staging
+from kirigemm.model.tiled.menu import Menu
+from kirigemm.model.tiled.typical import typical_kernels
+from kirigemm.problem import Kind, Limits, Problem
+
+_PAST_ROUNDING = 1 + 1e-9
+
+
+class Selector:
+    """Unless a family is named, a kind that none runs is priced all the same, if the card has its types."""
+
+    def __init__(self, kind: Kind, gpu: Gpu, family: str | None, limits: Limits) -> None:
+        self._us_per_product = 2e6 / gpu.peak_flops(kind) * _PAST_ROUNDING
+        us_per_bit = _PAST_ROUNDING / (8e3 * gpu.dram_gb_per_s)
+        self._us_per_element = (kind.x.bits * us_per_bit, kind.w_bits * us_per_bit, kind.out.bits * us_per_bit)
+        self._staging: Staging | None = None
+        self._menu: Menu | _HopperMenu
+        self.family: str | None
+        self.notes: tuple[str, ...] = ()
+        try:
+            self.family = families.running(kind, gpu, family)
+        except UnsupportedError as refusal:
+            if family is not None:
+                raise
+            self.family = None
+            self.notes = (f"No kernel of kirigemm's runs this, so the time is that of a typical one. {refusal}",)
+            self._menu = Menu(gpu, kind, {kernel: kernel for kernel in typical_kernels(kind, gpu, limits)})
+            return
+        package = families.named(self.family)
+        layout = package.layout_read(kind)
+        self._staging = Staging(kind, layout, gpu)
+        if self.family == "hopper":
+            self._menu = _HopperMenu(kind, gpu, limits)
+        else:
+            self._menu = Menu(gpu, kind._replace(layout=layout), package.candidates(kind, gpu, limits))
+
+    def best(self, problem: Problem) -> Choice:
+        return self._completed(self._menu.best(problem), problem)
+
+    def ranked(self, problem: Problem) -> Iterator[Choice]:
+        return (self._completed(choice, problem) for choice in self._menu.ranked(problem))
+
+    def best_of_many(self, shapes: NDArray[np.integer]) -> tuple[NDArray[np.object_], NDArray[np.floating]]:
+        """For each row of m, n, k and batch: the best config, and its time."""
+        configs, latencies_us = self._menu.best_of_many(shapes)
+        sizes = shapes.T.astype(float)
+        latencies_us = np.maximum(latencies_us, np.maximum(*self._roofs_us(*sizes)))
+        return configs, latencies_us + sum(self._staging.copies_us(*sizes) if self._staging else ())
+
+    def explained(self, problem: Problem) -> Explanation:
+        explanation, sizes = self._menu.explained(problem), problem._key[:4]
+        more_us = {"to roofline": max(self._roofs_us(*sizes)) - explanation.choice.latency_us}
+        if self._staging:
+            more_us.update(zip(("copy of x", "copy of w"), self._staging.copies_us(*sizes), strict=True))
+        return dataclasses.replace(
+            explanation,
+            family=self.family,
+            choice=self._completed(explanation.choice, problem),
+            in_turn_us=explanation.in_turn_us | {name: us for name, us in more_us.items() if us > 0},
+            runners_up=tuple(self._completed(choice, problem) for choice in explanation.runners_up),
+            notes=self.notes,
+        )
+
+    def _roofs_us(self, m: Any, n: Any, k: Any, batch: Any) -> tuple[Any, Any]:
+        """The two sides of `Gpu.roofline_us`, quickly, and on arrays too."""
+        x_us, w_us, out_us = self._us_per_element
+        return self._us_per_product * m * n * k * batch, batch * (k * (x_us * m + w_us * n) + out_us * m * n)
+
+    def _completed(self, choice: Choice, problem: Problem) -> Choice:
+        """A kernel's own time, held to the roofline, with the copies before it."""
+        m, n, k, batch, _ = problem._key
+        latency_us, staging, bound = choice.latency_us, self._staging, choice.bound
+        multiplying_us, moving_us = self._roofs_us(m, n, k, batch)
+        copies_us = sum(staging.copies_us(m, n, k, batch)) if staging and k % staging.plain_k else 0
+        if not copies_us and multiplying_us <= latency_us >= moving_us:
+            return choice
+        latency_us = max(latency_us, multiplying_us, moving_us)
+        return Choice(
+            choice.config, latency_us + copies_us, "copy" if copies_us > latency_us else bound, choice.evidence
+        )
+
+
+class _HopperMenu:
+    """The Hopper model, which prices one shape at a time, in the form of a `Menu`."""
+
+    def __init__(self, kind: Kind, gpu: Gpu, limits: Limits) -> None:
+        self._kind, self._gpu, self._limits = kind, gpu, limits
+
+    def best(self, problem: Problem) -> Choice:
+        return hopper.best(problem, self._gpu, self._limits)
+
+    def ranked(self, problem: Problem) -> Iterator[Choice]:
+        return hopper.ranked(problem, self._gpu, self._limits)
+
+    def explained(self, problem: Problem) -> Explanation:
+        return hopper.explained(problem, self._gpu, self._limits)
+
+    def best_of_many(self, shapes: NDArray[np.integer]) -> tuple[NDArray[np.object_], NDArray[np.floating]]:
+        configs, latencies_us = np.empty(len(shapes), object), np.empty(len(shapes))
+        shared: dict[object, object] = {}
+        for row, sizes in enumerate(shapes.tolist()):
+            choice = self.best(Problem._of(self._kind, sizes))
+            configs[row], latencies_us[row] = shared.setdefault(choice.config, choice.config), choice.latency_us
+        return configs, latencies_us
