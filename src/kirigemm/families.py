@@ -37,7 +37,10 @@ class Family(Protocol):
 
 
 def named(name: str) -> Family:
-    return cast(Family, importlib.import_module(f"kirigemm.kernels.{checked(name)}"))
+    package = importlib.import_module(f"kirigemm.kernels.{checked(name)}")
+    vars(package).setdefault("refusal", lambda kind, gpu: None if gpu.arch == "sm_90" else "Not Hopper.")
+    vars(package).setdefault("layout_read", lambda kind: "nt")
+    return cast(Family, package)
 
 
 def checked(name: object) -> str:
