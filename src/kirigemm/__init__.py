@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from kirigemm import errors, sparse
     from kirigemm.cards import gpu
     from kirigemm.kernels.hopper import Config
+    from kirigemm.kernels.portable import PortableConfig
     from kirigemm.ops import linear, matmul
     from kirigemm.problem import Problem
     from kirigemm.selection import explain, rank, select
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Config",
+    "PortableConfig",
     "Problem",
     "__version__",
     "errors",
@@ -29,6 +31,7 @@ __all__ = [
 # Each name is imported at its first use, so that selecting a kernel does not load the runtime or the compiler.
 _HOMES = {
     "Config": "kernels.hopper",
+    "PortableConfig": "kernels.portable",
     "Problem": "problem",
     "errors": "errors",
     "explain": "selection",

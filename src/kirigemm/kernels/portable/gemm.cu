@@ -1,0 +1,88 @@
+// The portable product, dense or 2:4 sparse: out(a, b) = the sum over k of A[a, k] * B[b, k].
+//
+// A is the weight, since only A can be sparse, and B the tokens, since B can be as narrow as 8. Every thread both
+// copies and multiplies. The copies run STAGES - 1 steps of k ahead, through a ring in shared memory, and the reads from
+// there one part of a step ahead. The constants in capitals, `Input` and `Params` come from source.py.
+
+#include "portable/stage.cuh"
+#include "portable/copy.cuh"
+#if TENSOR_CORES
+#include "portable/tensor_cores.cuh"
+#else
+#include "portable/fma.cuh"
+#endif
+#include "portable/store.cuh"
+
+#if SPARSE
+using CopierA = CompressedCopier;
+#else
+using CopierA = DenseCopier<OperandA>;
+#endif
+
+// Tiles are numbered in bands of `band_width` along B, so that those running together share rows in L2.
+INLINE Corner corner_of(const Params& p, u32 tile) {
+    const u32 batch = tile / (p.tiles_a * p.tiles_b), in_batch = tile % (p.tiles_a * p.tiles_b);
+    const u32 band = in_batch / (p.band_width * p.tiles_a), in_band = in_batch % (p.band_width * p.tiles_a);
+    const u32 width = min(p.band_width, p.tiles_b - band * p.band_width);
+    return {batch, in_band / width * TILE_A, (band * p.band_width + in_band % width) * TILE_B};
+}
+
+// The last step of k goes first. It alone can fall short, so the loop has no edge along k to test for.
+INLINE void multiply_tile(const Params& p, const char* a, const char* b, Corner corner, Multiplier& multiplier) {
+    const u32 thread = opaque(threadIdx.x);
+    CopierA copier_a(thread, a + batch_offset(p.batches, p.a.batches, corner.batch), p.a, corner.a);
+    DenseCopier<OperandB> copier_b(thread, b + batch_offset(p.batches, p.b.batches, corner.batch), p.b, corner.b);
+    const auto end_step = [&] {
+        commit_copies();
+        copier_a.advance();
+        copier_b.advance();
+    };
+
+    wait_for_earlier_kernels();
+    copier_a.copy_last(0, p.steps - 1, p.last_step_k);
+    copier_b.copy_last(0, p.steps - 1, p.last_step_k);
+    commit_copies();
+#pragma unroll 1
+    for (u32 step = 1; step < STAGES - 1; ++step) {
+        copier_a.copy<1>(step * STAGE_BYTES, 0, step < p.steps);
+        copier_b.copy<1>(step * STAGE_BYTES, 0, step < p.steps);
+        end_step();
+    }
+
+    // Copies are spread among the multiplies. With two stages they are needed next, and keep to the first half. Among
+    // fp32's, they would make the compiler hoist reads until it runs out of registers.
+    constexpr u32 SLICES = !TENSOR_CORES ? 1 : STAGES > 2 ? PARTS : PARTS / 2;
+    Fragments fragments;
+    u32 reading = 0, filling = (STAGES - 1) * STAGE_BYTES;
+#pragma unroll 1
+    for (u32 steps_left = p.steps; steps_left > 0; --steps_left) {
+        wait_for_copies<STAGES - 2>();
+        __syncthreads();  // this step has arrived, and the one before is all in registers
+#pragma unroll
+        for (u32 part = 0; part < PARTS; ++part) {
+            // Every multiply needs all of A's registers, but B's come free one after another, and can be used again.
+            const Fragments before = fragments;
+            multiplier.read_a(fragments, reading, part);
+            copier_a.copy<SLICES>(filling, part, steps_left >= STAGES);
+            copier_b.copy<SLICES>(filling, part, steps_left >= STAGES);
+            multiplier.multiply(before, (part + PARTS - 1) % PARTS);
+            multiplier.read_b(fragments, reading, part);
+        }
+        end_step();
+        filling = reading;
+        reading = reading == (STAGES - 1) * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
+    }
+    multiplier.multiply(fragments, PARTS - 1);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
+    ENTRY(const char* a, const char* b, OutputElement* out, const __grid_constant__ Params p EPILOGUE_PARAMETERS) {
+#pragma unroll 1
+    for (u32 tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
+        Multiplier multiplier(warp_of(opaque(threadIdx.x)));
+        multiply_tile(p, a, b, corner_of(p, tile), multiplier);
+        // Any sooner, and the next kernel's CTAs would crowd onto whichever SMs this one leaves idle.
+        if (tile + gridDim.x >= p.tiles) let_next_kernel_start();
+        store_tile(p, EPILOGUE, multiplier, out, corner_of(p, opaque(tile)));
+    }
+}

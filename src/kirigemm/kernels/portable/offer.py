@@ -1,0 +1,87 @@
+"""What the family offers a card: the kinds that it runs, and the configs for the model to rank."""
+
+from collections.abc import Iterator
+
+from kirigemm import dtypes
+from kirigemm.hardware import Gpu
+from kirigemm.kernels.portable.config import PortableConfig
+from kirigemm.kernels.portable.source import instruction_k
+from kirigemm.kernels.portable.tile import Tile, menu
+from kirigemm.kernels.tiled import Tiled
+from kirigemm.problem import Kind, Limits
+
+BAND_ROWS = 2048  # of x, in a band of tiles: about the side of the square that a wave of large tiles covers
+
+
+def capability(gpu: Gpu) -> int:
+    """Such as 89 for sm_89, and 0 for a card that is not NVIDIA's."""
+    return int(gpu.arch.removeprefix("sm_")) if gpu.vendor == "nvidia" else 0
+
+
+def refusal(kind: Kind, gpu: Gpu) -> str | None:
+    card = f"{gpu.title} is {gpu.arch}"
+    if capability(gpu) < 80:
+        return f"The portable kernels need an NVIDIA card of sm_80 or later, and {card}."
+    for dtype in (kind.x, kind.w):
+        if dtype not in dtypes.INPUTS:
+            return f"The portable kernels do not multiply {dtype}, only {', '.join(map(str, dtypes.INPUTS))}."
+    if kind.out not in dtypes.OUTPUTS:
+        return f"The portable kernels do not write {kind.out}, only {', '.join(map(str, dtypes.OUTPUTS))}."
+    if kind.scale_block:
+        return "The portable kernels do not take block scales."
+    for dtype in (kind.x, kind.out):
+        if dtype in dtypes.FP8 and capability(gpu) < 89:
+            return f"{dtype} needs a card of sm_89 or later, and {card}."
+    return None
+
+
+def layout_read(kind: Kind) -> str:
+    """ldmatrix transposes 16-bit elements only, and fp32 does without it."""
+    return kind.layout if kind.x.bits == 16 or kind.x is dtypes.FP32 else "nt"
+
+
+def as_read(kind: Kind) -> Kind:
+    return kind._replace(layout=layout_read(kind))
+
+
+def candidates(kind: Kind, gpu: Gpu, limits: Limits) -> dict[PortableConfig, Tiled]:
+    """Every tile that does not split k adds its terms in the same order, so those are the batch-invariant ones."""
+    found = {}
+    for tile in menu(as_read(kind)).values():
+        if tile.split_k == 1 or not limits.batch_invariant:
+            for stages in _depths(tile, gpu):
+                config = PortableConfig(
+                    tile_m=tile.m, tile_n=tile.n, stages=stages, split_k=tile.split_k, grid=limits.sm_budget
+                )
+                found[config] = _described(tile, config)
+    return found
+
+
+def _depths(tile: Tile, gpu: Gpu) -> Iterator[int]:
+    """The deepest ring for a CTA alone on its SM, and for one of a pair."""
+    most = 8 if tile.tensor_cores and tile.m * tile.n < 128 * 64 else 4
+    for ctas in range(1, min(tile.ctas_per_sm, 2) + 1):
+        stages = tile.max_stages(min(gpu.smem_per_sm_bytes // ctas - gpu.smem_reserved_bytes, gpu.smem_per_cta_bytes))
+        if stages >= 2:
+            yield min(stages, most)
+
+
+def _described(tile: Tile, config: PortableConfig) -> Tiled:
+    kind = tile.kind
+    return Tiled(
+        block_m=tile.m,
+        block_n=tile.n,
+        block_k=tile.step_k,
+        warps=tile.warps,
+        stages=config.stages,
+        smem_bytes=tile.smem_bytes(config.stages),
+        registers=tile.registers,
+        multiplier="warp" if tile.tensor_cores else "thread",
+        warps_m=tile.m // tile.warp_m,
+        instruction=(8, 16, instruction_k(kind)) if tile.tensor_cores else (0, 0, 0),
+        group_m=BAND_ROWS // tile.m,
+        x_load_bytes=4 if tile.transposes and kind.x_is_k_major else 16,
+        w_load_bytes=4 if tile.transposes and kind.w_is_k_major else 16,
+        store_bytes=4 * kind.out.size_bytes,
+        max_ctas=config.grid or 0,
+    )

@@ -1,0 +1,139 @@
+"""The menus of tiles, and all that follows from a tile. The weight is the multiply's A operand, and x its B."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kirigemm import dtypes
+from kirigemm.kernels.sparsify import layout
+from kirigemm.problem import Kind
+
+PADDING_BYTES = 16  # after each line in shared memory that is not swizzled
+MAX_STAGES = 8
+_SM_REGISTERS = 65536
+_THREAD_REGISTERS = 255
+_SPARE_REGISTERS = 56  # for addresses, counters and the epilogue
+
+# (tile_m, tile_n, split_k): a warp's rows of x and of w.
+_TENSOR_CORE_MENU = {
+    (8, 16, 4): (8, 16),
+    (8, 32, 4): (8, 16),
+    (16, 16, 4): (16, 16),
+    (16, 32, 4): (16, 16),
+    (16, 64, 2): (16, 16),
+    (32, 32, 4): (32, 16),
+    (32, 64, 2): (32, 32),
+    (64, 32, 2): (32, 32),
+    (64, 64, 2): (32, 32),
+    (16, 32, 1): (16, 16),
+    (16, 64, 1): (16, 16),
+    (32, 64, 1): (16, 32),
+    (32, 128, 1): (32, 32),
+    (64, 64, 1): (32, 32),
+    (64, 128, 1): (32, 64),
+    (128, 64, 1): (64, 32),
+    (128, 128, 1): (64, 64),
+    (128, 256, 1): (64, 64),
+    (256, 128, 1): (64, 64),
+}
+# Promoting or widening takes the registers that the largest warp tile leaves.
+_FP8_MENU = {key: warp for key, warp in _TENSOR_CORE_MENU.items() if warp != (64, 64)} | {(128, 128, 1): (32, 64)}
+_FP32_MENU = {
+    (8, 32, 8): (8, 32),
+    (16, 32, 8): (16, 32),
+    (32, 32, 8): (32, 32),
+    (32, 64, 4): (32, 64),
+    (64, 64, 4): (32, 64),
+    (16, 32, 1): (8, 32),
+    (32, 64, 1): (16, 32),
+    (64, 64, 1): (32, 32),
+    (64, 128, 1): (32, 64),
+    (128, 128, 1): (64, 64),
+    (128, 256, 1): (64, 64),
+}
+
+
+@dataclass(frozen=True)
+class Tile:
+    kind: Kind
+    m: int
+    n: int
+    split_k: int  # warps that each take one block of every step of k
+    warp_m: int
+    warp_n: int
+
+    @property
+    def tensor_cores(self) -> bool:
+        return self.kind.x is not dtypes.FP32
+
+    @property
+    def transposes(self) -> bool:
+        """A k-major operand is turned as it is copied. fma.cuh says why."""
+        return not self.tensor_cores and self.split_k == 1 and self.m >= 64
+
+    @property
+    def warps(self) -> int:
+        return self.m // self.warp_m * (self.n // self.warp_n) * self.split_k
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def step_k(self) -> int:
+        return self.split_k * (layout.block_columns(self.kind.x) if self.tensor_cores else 16)
+
+    # ---- Shared memory
+
+    def _dense_bytes(self, rows: int, k_major: bool) -> int:
+        lines = rows if k_major and not self.transposes else self.step_k
+        return rows * self.step_k * self.kind.x.size_bytes + (0 if self.tensor_cores else lines * PADDING_BYTES)
+
+    @property
+    def x_bytes(self) -> int:
+        return self._dense_bytes(self.m, self.kind.x_is_k_major)
+
+    @property
+    def stage_bytes(self) -> int:
+        if self.kind.sparse:
+            return self.x_bytes + self.split_k * self.n * layout.block_bytes(self.kind.w) // layout.BLOCK_ROWS
+        return self.x_bytes + self._dense_bytes(self.n, self.kind.w_is_k_major)
+
+    @property
+    def partial_bytes(self) -> int:
+        """One round of one block's sums, in lines that run either way."""
+        return 4 * self.n * self.warp_m + PADDING_BYTES * max(self.n, self.warp_m)
+
+    def smem_bytes(self, stages: int) -> int:
+        """With room for the fullest epilogue, three tables of doubles, so that fusing one changes no choice."""
+        return max(stages * self.stage_bytes, self.split_k * self.partial_bytes + 3 * 8 * (self.m + self.n))
+
+    def max_stages(self, smem_bytes: int) -> int:
+        """That fit in `smem_bytes`; below 2, the tile cannot run."""
+        return min(smem_bytes // self.stage_bytes, MAX_STAGES) if self.smem_bytes(0) <= smem_bytes else 0
+
+    # ---- Registers
+
+    @property
+    def registers(self) -> int:
+        """What a thread needs: its sums, and two parts of k. FP8 takes about another, to widen or promote."""
+        if not self.tensor_cores:
+            part = (self.warp_n // 8 + self.warp_m // 4) * (1 if self.transposes else 4)
+        elif self.kind.sparse:
+            part = self.warp_n // 16 * 5 + self.warp_m // 2
+        else:
+            part = self.warp_n // 4 + self.warp_m // 4
+        parts = 3 if self.kind.x in dtypes.FP8 else 2
+        return min(self.warp_m * self.warp_n // 32 + parts * part + _SPARE_REGISTERS, _THREAD_REGISTERS)
+
+    @property
+    def ctas_per_sm(self) -> int:
+        """As far as registers go. The compiler is held to it."""
+        return min(_SM_REGISTERS // (self.threads * self.registers), 512 // self.threads)
+
+
+@functools.cache
+def menu(kind: Kind) -> Mapping[tuple[int, int, int], Tile]:
+    """By tile_m, tile_n and split_k, for a kind in the layout that is read."""
+    shapes = _FP32_MENU if kind.x is dtypes.FP32 else _FP8_MENU if kind.x in dtypes.FP8 else _TENSOR_CORE_MENU
+    return {key: Tile(kind, *key, *warp) for key, warp in shapes.items()}
