@@ -1,0 +1,150 @@
+"""Fits the tiled model's constants to timings of kernels, with NumPy alone."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kirigemm.errors import InputError
+from kirigemm.hardware import Gpu
+from kirigemm.hardware.tiled_constants import TiledConstants
+from kirigemm.kernels.tiled import Tiled
+from kirigemm.model.tiled import Model
+from kirigemm.model.tiled.counts import rejection
+from kirigemm.model.tiled.latency import prices
+from kirigemm.model.tiled.rates import Rates, Table, rates
+from kirigemm.problem import Kind, Problem
+
+Vector = NDArray[np.float64]
+
+NAMES = tuple(field.name for field in dataclasses.fields(TiledConstants))
+
+_SHARES_OF_A_PEAK = ("clock_share", "tensor_share", "dram_share")  # at most 1
+_LEVEL_WEIGHT = 0.4
+_REGRET_WEIGHT = 1.0
+_PRIOR_WEIGHT = 0.05
+_TEMPERATURE = 0.02  # predictions this close, as a ratio, are about equally likely to be picked
+_NUDGE = 1e-4
+
+
+class Sample(NamedTuple):
+    """Kernels that were timed on one problem."""
+
+    problem: Problem
+    kernels: Sequence[Tiled]
+    times_us: Sequence[float]
+
+
+class Quality(NamedTuple):
+    """Shares of the best measured speed, over samples, and how far off the first pick's predicted time is."""
+
+    mean: float
+    fifth_percentile: float
+    best_of_five: float
+    median_error: float
+
+
+def fit(gpu: Gpu, samples: Iterable[Sample], names: Sequence[str] | None = None) -> Gpu:
+    """`gpu` with the named constants refitted, or all of them, starting from those it has."""
+    return least_squares(_Objective(gpu, samples).residuals, gpu, names or NAMES)
+
+
+def quality(gpu: Gpu, samples: Iterable[Sample]) -> Quality:
+    firsts, fives, errors = [], [], []
+    for problem, kernels, times_us in samples:
+        model = Model(gpu, problem.kind, kernels)
+        predicted_us = model.latency_us(problem.m, problem.n, problem.k, problem.batch)
+        order = model.by_time(predicted_us)
+        firsts.append(min(times_us) / times_us[order[0]])
+        fives.append(min(times_us) / min(times_us[index] for index in order[:5]))
+        errors.append(abs(predicted_us[order[0]] / times_us[order[0]] - 1))
+    return Quality(*map(float, (np.mean(firsts), np.percentile(firsts, 5), np.mean(fives), np.median(errors))))
+
+
+def least_squares(residuals: Callable[[Gpu], Vector], gpu: Gpu, names: Sequence[str], rounds: int = 40) -> Gpu:
+    """Levenberg-Marquardt in the constants' logarithms. A weak prior holds those that the timings leave free."""
+    start = np.log([max(getattr(gpu.tiled, name), 1e-6) for name in names])
+    ceiling = np.array([0 if name in _SHARES_OF_A_PEAK else np.inf for name in names])
+
+    def fitted(logs: Vector) -> Gpu:
+        values = dict(zip(names, np.exp(logs).tolist(), strict=True))
+        return dataclasses.replace(gpu, tiled=dataclasses.replace(gpu.tiled, **values))
+
+    def with_prior(logs: Vector) -> Vector:
+        return np.concatenate([residuals(fitted(logs)), _PRIOR_WEIGHT * (logs - start)])
+
+    logs, here, damping = start, with_prior(start), 0.1
+    for _ in range(rounds):
+        slopes = np.array([(with_prior(logs + nudge) - here) / _NUDGE for nudge in _NUDGE * np.eye(len(names))])
+        slopes[(logs >= ceiling) & (slopes @ here < 0)] = 0  # pressed against the ceiling
+        while damping < 1e6:
+            step = np.linalg.solve(slopes @ slopes.T + damping * np.eye(len(names)), -slopes @ here)
+            tried = np.minimum(logs + step.clip(-1, 1), ceiling)
+            there = with_prior(tried)
+            if there @ there < here @ here:
+                break
+            damping *= 4
+        else:
+            break
+        gain = 1 - (there @ there) / (here @ here)
+        logs, here, damping = tried, there, damping / 4
+        if gain < 1e-5:
+            break
+    return fitted(logs)
+
+
+def as_toml(constants: TiledConstants, names: Sequence[str] = NAMES) -> str:
+    return "\n".join(["[tiled]", *(f"{name} = {float(f'{getattr(constants, name):.4g}')}" for name in names)])
+
+
+class _Objective:
+    """What a selector needs, in the logarithm of time: the right order among each problem's fast kernels first, then
+    the right level, and a low expected loss from the pick.
+    """
+
+    def __init__(self, gpu: Gpu, samples: Iterable[Sample]) -> None:
+        by_kind: dict[Kind, list[tuple[Problem, list[tuple[Tiled, float]]]]] = {}
+        for problem, kernels, times_us in samples:
+            pairs = zip(kernels, times_us, strict=True)
+            if timed := [(kernel, us) for kernel, us in pairs if not rejection(kernel, problem.kind, gpu)]:
+                by_kind.setdefault(problem.kind, []).append((problem, timed))
+        if not by_kind:
+            raise InputError("There are no timings to fit to.")
+        self._groups = []
+        for kind, group in by_kind.items():
+            places: dict[Tiled, int] = {}
+            rows = [places.setdefault(kernel, len(places)) for _, timed in group for kernel, _ in timed]
+            sizes = np.array([problem._key[:4] for problem, timed in group for _ in timed], float).T
+            self._groups.append((kind, Table(list(places), kind, gpu), np.array(rows), np.maximum(sizes, 1, order="C")))
+        each_us = [np.array([us for _, us in timed]) for group in by_kind.values() for _, timed in group]
+        counts = [len(times) for times in each_us]
+        self._firsts, self._owner = np.cumsum([0, *counts[:-1]]), np.repeat(np.arange(len(counts)), counts)
+        self._measured = np.log(np.concatenate(each_us))
+        self._quality = np.concatenate([times.min() / times for times in each_us])
+        self._weight = self._shares(self._quality**3)
+
+    def predicted(self, gpu: Gpu) -> Vector:
+        return np.log(
+            np.concatenate(
+                [
+                    prices(Rates(*np.array(rates(table, kind, gpu), float)[:, rows]), kind, gpu, *sizes).latency_us
+                    for kind, table, rows, sizes in self._groups
+                ]
+            )
+        )
+
+    def residuals(self, gpu: Gpu) -> Vector:
+        predicted = self.predicted(gpu)
+        error = predicted - self._measured
+        level = np.add.reduceat(self._weight * error, self._firsts)
+        order = (error - level[self._owner]) * np.sqrt(self._weight)
+        least = np.minimum.reduceat(predicted, self._firsts)[self._owner]
+        chance = self._shares(np.exp((least - predicted) / _TEMPERATURE))
+        regret = np.sqrt(np.add.reduceat(chance * (1 - self._quality), self._firsts) + 0.003)  # kept off sqrt's cusp
+        return np.concatenate([order, _LEVEL_WEIGHT * level, _REGRET_WEIGHT * regret])
+
+    def _shares(self, values: Vector) -> Vector:
+        shares: Vector = values / np.add.reduceat(values, self._firsts)[self._owner]
+        return shares
