@@ -1,9 +1,13 @@
 """What every test can use: a fake GPU, and the `gpu` marker for tests that need a real one."""
 
 import functools
+import os
 
 import pytest
 from support.fake_gpu import FakeGpu
+
+# No test sees the profiles that the user has stored.
+os.environ["KIRIGEMM_PROFILE_DIR"] = os.path.join(os.path.dirname(__file__), "absent")
 
 
 @pytest.fixture

@@ -24,11 +24,12 @@ constexpr unsigned host_register_portable = 1;
 // Each vendor's numbers for the device attributes. Those for y and z follow the one for x.
 struct Attributes {
   int max_threads, max_block_x, max_grid_x, smem_per_block, sm_count, l2_bytes, major, minor;
+  int clock_khz, memory_clock_khz, memory_bus_bits;
 };
 }  // namespace abi
 
 namespace cuda {
-constexpr abi::Attributes attributes{1, 2, 5, 97, 16, 38, 75, 76};
+constexpr abi::Attributes attributes{1, 2, 5, 97, 16, 38, 75, 76, 13, 36, 37};
 constexpr int error_invalid_cluster_size = 912;
 constexpr int function_max_dynamic_smem = 8;
 constexpr int function_large_clusters = 14;
@@ -54,7 +55,7 @@ struct LaunchConfig {
 }  // namespace cuda
 
 namespace hip {
-constexpr abi::Attributes attributes{56, 26, 29, 74, 63, 19, 23, 61};
+constexpr abi::Attributes attributes{56, 26, 29, 74, 63, 19, 23, 61, 5, 60, 59};
 constexpr int copy_inferred = 4;
 
 // The layout that the symbol hipGetDeviceProperties keeps in every release; later layouts have other symbols.

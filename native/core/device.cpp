@@ -58,6 +58,10 @@ Status Device::describe() {
     KG_TRY(read(attributes.max_block_x + axis, info_.max_block[axis]));
     KG_TRY(read(attributes.max_grid_x + axis, info_.max_grid[axis]));
   }
+  // No launch needs these, so a driver that lacks them still serves.
+  static_cast<void>(read(attributes.clock_khz, info_.clock_khz));
+  static_cast<void>(read(attributes.memory_clock_khz, info_.memory_clock_khz));
+  static_cast<void>(read(attributes.memory_bus_bits, info_.memory_bus_bits));
 
   if (driver.is_cuda()) {
     info_.arch = "sm_" + std::to_string(10 * info_.major + info_.minor);

@@ -16,6 +16,7 @@ struct DeviceInfo {
   int sm_count = 0, l2_bytes = 0;
   size_t memory_bytes = 0;
   int smem_per_block_bytes = 0;  // static and dynamic together, after opting in
+  int clock_khz = 0, memory_clock_khz = 0, memory_bus_bits = 0;  // 0 if the driver does not say
   int max_threads = 0;
   Dim3 max_block{}, max_grid{};
   int max_cluster = 1;

@@ -74,7 +74,10 @@ const Bindings bindings([](nb::module_& module) {
       .def_ro("sm_count", &DeviceInfo::sm_count)
       .def_ro("l2_bytes", &DeviceInfo::l2_bytes)
       .def_ro("memory_bytes", &DeviceInfo::memory_bytes)
-      .def_ro("smem_per_block_bytes", &DeviceInfo::smem_per_block_bytes);
+      .def_ro("smem_per_block_bytes", &DeviceInfo::smem_per_block_bytes)
+      .def_ro("clock_khz", &DeviceInfo::clock_khz)
+      .def_ro("memory_clock_khz", &DeviceInfo::memory_clock_khz)
+      .def_ro("memory_bus_bits", &DeviceInfo::memory_bus_bits);
   module.def("backend", [] { return driver().is_cuda() ? "cuda" : "hip"; }, WithoutGil());
   module.def("device_count", device_count, WithoutGil());
   module.def("current_device", current_device, WithoutGil());

@@ -11,6 +11,9 @@ class DeviceInfo:
     l2_bytes: int
     memory_bytes: int
     smem_per_block_bytes: int
+    clock_khz: int
+    memory_clock_khz: int
+    memory_bus_bits: int
 
 def backend() -> str: ...
 def device_count() -> int: ...

@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import os
+from pathlib import Path
 
 from kirigemm import hardware
-from kirigemm.errors import UnavailableError, UnsupportedError
-from kirigemm.hardware import Gpu, profiles
+from kirigemm.errors import FormatError, UnavailableError, UnsupportedError
+from kirigemm.hardware import Gpu, derived, profiles
 
 GpuLike = str | os.PathLike[str] | Gpu | None
 
@@ -37,22 +38,43 @@ def resolve(card: GpuLike) -> Gpu:
 
 @functools.cache
 def present_gpu(ordinal: int) -> Gpu:
-    """The profile of a card in this machine."""
+    """The profile of a card in this machine: its stored calibration if it has one, or else `derived_gpu`."""
+    reported, path = derived_gpu(ordinal), _stored_path(ordinal)
+    if not os.path.exists(path):
+        return reported
+    stored = hardware.profile(path)
+    if (stored.arch, stored.sm_count) != (reported.arch, reported.sm_count):
+        raise FormatError(f"{path}: its arch and sm_count are not those of GPU {ordinal}. Delete it, or calibrate.")
+    return dataclasses.replace(stored, cluster_capacity=reported.cluster_capacity)
+
+
+def derived_gpu(ordinal: int) -> Gpu:
+    """The profile that follows from the driver's report of a card in this machine."""
     from kirigemm import runtime
 
     info = runtime.device_info(ordinal)
-    if info.arch not in profiles.architecture_names():
-        raise UnsupportedError(f"GPU {ordinal} is a {info.name} ({info.arch}), which the model does not know.")
-    known = profiles.built_in_name(info.name)
-    nearest = hardware.profile(known or profiles.typical_card(info.arch))
-    sizes = range(1, 17)
-    return dataclasses.replace(
-        nearest,
-        title=info.name,
-        evidence=nearest.evidence if known and info.sm_count == nearest.sm_count else "datasheet",
-        sm_count=info.sm_count,
-        l2_bytes=info.l2_bytes,
-        cluster_capacity=tuple(runtime.cluster_capacity(ordinal, size) for size in sizes)
-        if info.arch == "sm_90"
-        else (info.sm_count,),
-    )
+    try:
+        found = derived.from_report(info)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"GPU {ordinal} is a {info.name}, whose {error}") from None
+    if info.arch != "sm_90":
+        return found
+    # The layout of GPCs differs even between cards of one model.
+    capacity = tuple(runtime.cluster_capacity(ordinal, size + 1) for size in range(len(found.cluster_capacity)))
+    origins = {**found.origins, "cluster_capacity": derived.REPORTED}
+    return dataclasses.replace(found, cluster_capacity=capacity, origins=origins)
+
+
+def store(ordinal: int, calibrated: Gpu) -> Path:
+    """Makes `calibrated` the profile of every card like this one, in this process and later ones."""
+    path = _stored_path(ordinal)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    hardware.write(calibrated, path)
+    present_gpu.cache_clear()
+    return path
+
+
+def _stored_path(ordinal: int) -> Path:
+    from kirigemm import runtime
+
+    return profiles.user_folder() / f"{derived.name_of(runtime.device_info(ordinal))}.toml"

@@ -20,7 +20,7 @@ def test_importing_touches_no_driver(fake_gpu):
 def describe_h200():
     assert (runtime.backend(), runtime.device_count(), runtime.current_device()) == ("cuda", 2, 0)
     assert runtime.device_info(1) == runtime.DeviceInfo(
-        "NVIDIA H200", (9, 0), "sm_90", 132, 60 << 20, 140 << 30, 232448
+        "NVIDIA H200", (9, 0), "sm_90", 132, 60 << 20, 140 << 30, 232448, 1980000, 3201000, 6016
     )
     with pytest.raises(InputError, match="no device 2: the driver sees 2"):
         runtime.device_info(2)

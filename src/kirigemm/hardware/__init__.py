@@ -2,5 +2,6 @@
 
 from kirigemm.hardware.gpu import Gpu, Instruction
 from kirigemm.hardware.profiles import changed, profile, profile_names, profile_path
+from kirigemm.hardware.writing import to_toml, write
 
-__all__ = ["Gpu", "Instruction", "changed", "profile", "profile_names", "profile_path"]
+__all__ = ["Gpu", "Instruction", "changed", "profile", "profile_names", "profile_path", "to_toml", "write"]

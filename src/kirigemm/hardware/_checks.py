@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from kirigemm.hardware.gpu import Gpu, Instruction
 EVIDENCE = ("calibrated", "datasheet")
 FIELDS = tuple(entry.name for entry in dataclasses.fields(Gpu) if entry.name != "name")
 MAX_CLUSTER = 16
+_LEAST_REGISTERS = 16
 
 # Wide enough for any what-if, and narrow enough to catch a wrong unit. A field with integer ends is an integer.
 _RANGES: dict[str, tuple[float, float]] = {
@@ -33,11 +35,12 @@ _RANGES: dict[str, tuple[float, float]] = {
     "smem_reserved_bytes": (0, 2**20),
     "smem_bytes_per_cycle": (1, 2**16),
     "registers_per_sm": (2**10, 2**24),
-    "registers_per_thread": (16, 2**12),
+    "registers_per_thread": (_LEAST_REGISTERS, 2**12),
     "max_threads_per_sm": (32, 2**16),
     "max_threads_per_cta": (32, 2**16),
     "max_ctas_per_sm": (1, 2**10),
 }
+_DIVISORS = r"_per_s$|_per_cycle$|_mhz$|speed$|efficiency$|onset_us$"  # the constants by which a model divides
 _AT_MOST = (
     ("chiplets", "sm_count"),
     ("smem_per_cta_bytes", "smem_per_sm_bytes"),
@@ -77,8 +80,14 @@ def check_together(gpu: Gpu) -> None:
             raise InputError(f"{part} ({getattr(gpu, part):,}) cannot exceed {whole} ({getattr(gpu, whole):,}).")
     if gpu.warp_size not in (32, 64):
         raise InputError(f"warp_size must be 32 or 64, not {gpu.warp_size}.")
+    if gpu.registers_per_sm < _LEAST_REGISTERS * gpu.max_threads_per_cta:
+        raise InputError(f"registers_per_sm must give each of max_threads_per_cta {_LEAST_REGISTERS} registers.")
     if gpu.llc_bytes and not gpu.llc_gb_per_s:
         raise InputError("llc_gb_per_s must be above 0 on a card with llc_bytes.")
+    for table in ("constants", "tiled"):
+        for name, value in vars(getattr(gpu, table)).items():
+            if not value and re.search(_DIVISORS, name):
+                raise InputError(f"{table}.{name} must be above 0.")
     sizes = MAX_CLUSTER if gpu.arch == "sm_90" else 1
     if len(gpu.cluster_capacity) != sizes:
         raise InputError(f"cluster_capacity must have {sizes} entries on {gpu.arch}, not {len(gpu.cluster_capacity)}.")

@@ -9,20 +9,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kirigemm.errors import FormatError, InputError, InputTypeError, unknown_name
+from kirigemm.errors import FormatError, InputError, InputTypeError, UnsupportedError, unknown_name
 from kirigemm.hardware import _checks
 from kirigemm.hardware.gpu import Gpu
 from kirigemm.hardware.hopper_constants import Constants
 from kirigemm.hardware.tiled_constants import TiledConstants
 
 VERSION = 1
+REQUIRED = ("arch", "sm_count", "clock_mhz", "dram_gb_per_s", "power_limit_w", "l2_bytes", "l2_gb_per_s")
 
 _CARDS = Path(__file__).parent / "cards"
 _ARCHITECTURES = Path(__file__).parent / "architectures"
 _MAX_FILE_BYTES = 2**20
 _HOPPER = "h200"  # whose constants serve every card that has none
 _FITTED = {"constants": Constants, "tiled": TiledConstants}
-_REQUIRED = ("arch", "sm_count", "clock_mhz", "dram_gb_per_s", "power_limit_w", "l2_bytes", "l2_gb_per_s")
+_LABELS = {"name", "title", "evidence", "arch", "origins"}  # which have no origin
 
 # As `spelling` leaves them. The long ones are what drivers report.
 _ALIASES = {
@@ -54,6 +55,18 @@ def architecture_names() -> tuple[str, ...]:
     return tuple(sorted(path.stem for path in _ARCHITECTURES.glob("*.toml")))
 
 
+def nearest_architecture(arch: str) -> str:
+    """The known architecture that stands for `arch`: itself, or its vendor's nearest by number."""
+    parts = re.fullmatch(r"(sm_|gfx)([0-9a-f]{2,4})", arch)
+    if not parts:
+        raise unknown_name("arch", arch, architecture_names())
+    prefix, number = parts[1], int(parts[2], 16)
+    known = {int(name.removeprefix(prefix), 16): name for name in architecture_names() if name.startswith(prefix)}
+    if number < min(known) or arch.startswith("gfx10"):
+        raise UnsupportedError(f"arch {arch} is older than those that the model knows: {', '.join(known.values())}.")
+    return known[min(known, key=lambda each: (abs(each - number), each))]
+
+
 def profile_path(name: str) -> Path:
     return _CARDS / f"{name}.toml"
 
@@ -61,8 +74,9 @@ def profile_path(name: str) -> Path:
 def user_folder() -> Path:
     """Where the user's own profiles are found by name."""
     if folder := os.environ.get("KIRIGEMM_PROFILE_DIR"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "kirigemm" / "gpus"
+        return Path(os.path.expanduser(folder))
+    base = os.environ.get("XDG_CONFIG_HOME", "")
+    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.config")) / "kirigemm" / "gpus"
 
 
 def user_profiles() -> dict[str, Path]:
@@ -88,11 +102,13 @@ def profile(name: str | os.PathLike[str]) -> Gpu:
     """The card of that name, or in that TOML file."""
     if not isinstance(name, str | os.PathLike):
         raise InputTypeError(f"A GPU is named by a string such as 'h200', or by a profile's path, not by {name!r}.")
-    if not isinstance(name, str) or name.lower().endswith(".toml") or os.sep in name:
+    if not isinstance(name, str) or name.lower().endswith(".toml"):
         return _from_file(Path(os.path.expanduser(name)))
     known = built_in_name(name)
     if known == name:
         return _built_in(name)
+    if os.sep in name and (" " not in name or not known):  # a driver may report a name such as "AMD MI250X/MI250"
+        return _from_file(Path(os.path.expanduser(name)))
     own = user_profiles()
     if name in own:
         return _from_file(own[name])
@@ -104,23 +120,21 @@ def profile(name: str | os.PathLike[str]) -> Gpu:
 def changed(gpu: Gpu, changes: Mapping[str, Any], origin: str) -> Gpu:
     """`gpu` with other values, checked. It is no longer the card that was timed, unless `changes` say so."""
     fields = {name: _checks.checked(name, value) for name, value in changes.items()}
-    if fields.get("arch", gpu.arch) != gpu.arch:
-        raise InputError(f"arch cannot be changed from {gpu.arch}. Start from a card of that architecture.")
-    return _assembled(vars(gpu), fields, origin)
+    return _overlaid(vars(gpu), fields, origin)
 
 
-def inherited(arch: str) -> dict[str, Any]:
-    """The fields of a card that its profile need not give."""
-    typical, fields = _architecture(arch)
-    lenders = {"constants": _HOPPER, "tiled": typical}
-    inherited = {**fields, "origins": dict(fields["origins"]), "cluster_capacity": (1,), "sm_count": 1}
-    for name, lender in lenders.items():
+def assembled(fields: Mapping[str, Any], origin: str) -> Gpu:
+    """The card of checked `fields`. Its architecture gives the rest, and that one's typical card the constants."""
+    _checks.require(fields, REQUIRED)
+    typical, shared = _architecture(nearest_architecture(fields["arch"]))
+    base = {**shared, "origins": dict(shared["origins"]), "sm_count": 1, "cluster_capacity": (1,)}
+    for name, lender in {"constants": _HOPPER, "tiled": typical}.items():
         values = _built_in_fields(lender).get(name, {})
-        inherited[name] = _FITTED[name](**values)
-        inherited["origins"][name] = f"those of {lender}" if values else "the model's defaults"
-    if arch == "sm_90":
-        inherited |= {name: _built_in_fields(typical)[name] for name in ("cluster_capacity", "sm_count")}
-    return inherited
+        base[name] = _FITTED[name](**values)
+        base["origins"][name] = f"those of {lender}" if values else "the model's defaults"
+    if fields["arch"] == "sm_90":
+        base |= {name: _built_in_fields(_HOPPER)[name] for name in (*REQUIRED, "cluster_capacity")}
+    return _overlaid(base, fields, origin)
 
 
 @functools.cache
@@ -134,8 +148,6 @@ def _by_spelling() -> dict[str, str]:
 
 @functools.cache
 def _architecture(arch: str) -> tuple[str, dict[str, Any]]:
-    if arch not in architecture_names():
-        raise unknown_name("arch", arch, architecture_names())
     table = tomllib.loads((_ARCHITECTURES / f"{arch}.toml").read_text(encoding="utf-8"))
     return table.pop("typical_card"), {name: _checks.checked(name, value) for name, value in table.items()}
 
@@ -178,36 +190,54 @@ def _fields(content: bytes) -> dict[str, Any]:
     version = table.pop("version")
     if type(version) is not int or version != VERSION:
         raise InputError(f"version is {version!r}, but this release reads version {VERSION}.")
-    return {name: value if name == "base" else _checks.checked(name, value) for name, value in table.items()}
+    return {name: value if name in ("base", "like") else _checks.checked(name, value) for name, value in table.items()}
 
 
 def _card(name: str, fields: Mapping[str, Any]) -> Gpu:
     fields = {"title": name, **fields, "name": name}
-    if "base" not in fields:
-        _checks.require(fields, _REQUIRED)
-        return _assembled(inherited(fields["arch"]), fields, "its profile")
-    base = fields.pop("base")
+    base, like = fields.pop("base", None), fields.pop("like", None)
+    if "arch" in fields and fields["arch"] not in architecture_names():
+        # Any name can be placed near a known one, so a misspelling would pass unless the profile had to confirm it.
+        if like is None:
+            raise unknown_name("arch", fields["arch"], architecture_names())
+        if like != nearest_architecture(fields["arch"]):
+            raise InputError(f"like must be {nearest_architecture(fields['arch'])!r}, the nearest to its arch.")
+    if base is None:
+        return assembled(fields, "its profile")
     if not isinstance(base, str) or not (known := built_in_name(base)):
         raise unknown_name("base", base, profile_names())
-    if fields.get("arch", _built_in(known).arch) != _built_in(known).arch:
-        raise InputError(f"arch is {fields['arch']}, but the base is {_built_in(known).arch}.")
-    return _assembled(vars(_built_in(known)), fields, "its profile")
+    return _overlaid(vars(_built_in(known)), fields, "its profile")
 
 
-def _assembled(base: Mapping[str, Any], fields: Mapping[str, Any], origin: str) -> Gpu:
+def _overlaid(base: Mapping[str, Any], fields: Mapping[str, Any], origin: str) -> Gpu:
     """The record of checked `fields`, with the rest from `base`."""
     whole = {**base, "evidence": "datasheet", **fields}
-    origins = {**base["origins"], **dict.fromkeys(fields.keys() - {"name", "title", "evidence", "arch"}, origin)}
-    for name in _FITTED.keys() & fields.keys():
-        known = [entry.name for entry in dataclasses.fields(base[name])]
-        for key in fields[name].keys() - known:
-            raise unknown_name(f"field of {name}", key, known)
-        whole[name] = dataclasses.replace(base[name], **fields[name])
+    if whole["arch"] != base.get("arch", whole["arch"]):
+        raise InputError(f"arch cannot be changed from {base['arch']}. Start from a card of that architecture.")
+    origins = {**base["origins"], **dict.fromkeys(fields.keys() - _LABELS, origin)}
     if "cluster_capacity" not in fields and whole["sm_count"] != base["sm_count"]:
         whole["cluster_capacity"] = tuple(n * whole["sm_count"] // base["sm_count"] for n in base["cluster_capacity"])
         origins["cluster_capacity"] = "in proportion to sm_count"
-    origins |= fields.get("origins", {})
-    origins.pop("origins", None)
-    gpu = Gpu(**{**whole, "origins": origins})
+    lent = {"constants": _scaled(base, fields), "tiled": base["tiled"]}
+    for name, constants in lent.items():
+        for key in fields.get(name, {}):
+            if key not in vars(constants):
+                raise unknown_name(f"field of {name}", key, vars(constants))
+        whole[name] = dataclasses.replace(constants, **fields.get(name, {}))
+    gpu = Gpu(**{**whole, "origins": origins | fields.get("origins", {})})
     _checks.check_together(gpu)
     return gpu
+
+
+def _scaled(base: Mapping[str, Any], fields: Mapping[str, Any]) -> Constants:
+    """The Hopper family's constants hold a clock and an L2 rate of their own, which follow the card's."""
+    constants: Constants = base["constants"]
+    if base.get("arch") != "sm_90":
+        return constants
+    clock = fields.get("clock_mhz", base["clock_mhz"]) / base["clock_mhz"]
+    l2 = 1
+    if "l2_gb_per_s" in fields:  # a smaller card's lower rate is that of fewer GPCs, and not of slower ones
+        l2 = fields["l2_gb_per_s"] / base["l2_gb_per_s"] * max(1, base["sm_count"] / fields.get("sm_count", 2**16))
+    return dataclasses.replace(
+        constants, clock_mhz=constants.clock_mhz * clock, gpc_gb_per_s=constants.gpc_gb_per_s * l2
+    )

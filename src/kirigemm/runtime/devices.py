@@ -18,6 +18,9 @@ class DeviceInfo:
     l2_bytes: int
     memory_bytes: int
     smem_per_block_bytes: int  # the most that a kernel can ask for
+    clock_khz: int = 0  # these three are 0 if the driver does not say
+    memory_clock_khz: int = 0
+    memory_bus_bits: int = 0
 
 
 def backend() -> str:
@@ -59,6 +62,9 @@ def _device_info(ordinal: int) -> DeviceInfo:
         l2_bytes=info.l2_bytes,
         memory_bytes=info.memory_bytes,
         smem_per_block_bytes=info.smem_per_block_bytes,
+        clock_khz=info.clock_khz,
+        memory_clock_khz=info.memory_clock_khz,
+        memory_bus_bits=info.memory_bus_bits,
     )
 
 

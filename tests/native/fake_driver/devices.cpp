@@ -68,9 +68,11 @@ State& state() {
 }
 
 const Card& card() {
-  static const Card h200{"NVIDIA H200", 9, 0, 132, 60 << 20, 232448, size_t{140} << 30};
-  static const Card a100{"NVIDIA A100-SXM4-80GB", 8, 0, 108, 40 << 20, 166912, size_t{80} << 30};
-  static const Card mi300x{"AMD Instinct MI300X", 9, 4, 304, 4 << 20, 65536, size_t{192} << 30};
+  static const Card h200{"NVIDIA H200", 9, 0, 132, 60 << 20, 232448, size_t{140} << 30, 1980000, 3201000, 6016};
+  static const Card a100{
+      "NVIDIA A100-SXM4-80GB", 8, 0, 108, 40 << 20, 166912, size_t{80} << 30, 1410000, 1593000, 5120};
+  static const Card mi300x{
+      "AMD Instinct MI300X", 9, 4, 304, 4 << 20, 65536, size_t{192} << 30, 2100000, 1300000, 8192};
   static const Card& chosen = hip ? mi300x : setting("FAKE_GPU_CARD") == "a100" ? a100 : h200;
   return chosen;
 }
@@ -146,7 +148,8 @@ API(cuDeviceGet, hipDeviceGet)(int* device, int ordinal) {
 }
 
 API(cuDeviceGetName, hipDeviceGetName)(char* name, int room, int device) {
-  return on_device(__func__, device, [&] { return std::snprintf(name, room, "%s", card().name), success; });
+  const std::string reported = setting("FAKE_GPU_NAME", card().name);
+  return on_device(__func__, device, [&] { return std::snprintf(name, room, "%s", reported.c_str()), success; });
 }
 
 API(cuDeviceTotalMem_v2, hipDeviceTotalMem)(size_t* bytes, int device) {
@@ -165,7 +168,10 @@ API(cuDeviceGetAttribute, hipDeviceGetAttribute)(int* value, int attribute, int 
       {5, 29, INT32_MAX},
       {6, 30, grid_yz},
       {7, 31, grid_yz},
+      {13, 5, card().clock_khz},
       {16, 63, card().sm_count},
+      {36, 60, card().memory_clock_khz},
+      {37, 59, card().memory_bus_bits},
       {38, 19, card().l2_bytes},
       {75, 23, card().major},
       {76, 61, card().minor},

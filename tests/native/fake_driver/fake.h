@@ -52,6 +52,7 @@ struct Card {
   const char* name;
   int major, minor, sm_count, l2_bytes, smem_bytes;
   size_t memory_bytes;
+  int clock_khz, memory_clock_khz, memory_bus_bits;
 };
 
 struct Kernel {
