@@ -37,6 +37,7 @@ class Tiled(NamedTuple):
     direct_loads: bool = True  # loads reach shared memory without passing through registers
     max_ctas_per_sm: int = 0  # a limit beyond those of registers, threads and shared memory; 0 for none
     max_ctas: int = 0  # a persistent kernel's grid, whose CTAs take tiles in turn; 0 for a CTA to each tile
+    warps_k: int = 1  # warps of one CTA that divide each step, and add up their sums in shared memory at the end
 
     def __str__(self) -> str:
         split = f", split-K {self.split_k}" * (self.split_k > 1)

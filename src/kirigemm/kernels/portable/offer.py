@@ -77,6 +77,7 @@ def _described(tile: Tile, config: PortableConfig) -> Tiled:
         smem_bytes=tile.smem_bytes(config.stages),
         registers=tile.registers,
         multiplier="warp" if tile.tensor_cores else "thread",
+        warps_k=tile.split_k,
         warps_m=tile.m // tile.warp_m,
         instruction=(8, 16, instruction_k(kind)) if tile.tensor_cores else (0, 0, 0),
         group_m=BAND_ROWS // tile.m,

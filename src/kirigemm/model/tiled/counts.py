@@ -99,7 +99,10 @@ def _multiplies(kernel: Tiled, kind: Kind, gpu: Gpu) -> tuple[int, int, int]:
     least_m, least_n, least_k = _instruction(kernel, kind, gpu)
     grouped = kernel.multiplier == "warpgroup"
     team_warps = _WARPS_PER_GROUP if grouped else 1
-    teams, depth = max(kernel.warps // team_warps, 1), _rounded_up(kernel.block_k, least_k)
+    teams, depth = (
+        max(kernel.warps // kernel.warps_k // team_warps, 1),
+        _rounded_up(kernel.block_k, least_k * kernel.warps_k),
+    )
 
     def work(teams_m: int) -> tuple[int, int, int]:
         rows = _rounded_up(-(-kernel.block_m // teams_m), least_m)
