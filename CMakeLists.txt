@@ -48,6 +48,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/python/dlpack.cpp
   native/python/launcher.cpp
   native/python/objects.cpp
+  native/python/sequence.cpp
   native/python/warm.cpp
 )
 target_link_libraries(_native PRIVATE core)

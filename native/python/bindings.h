@@ -19,6 +19,13 @@ inline void check(const Status& status) {
 // Sets the same exception without throwing, for code that works on the C API. Needs the GIL.
 void set_error(const Status& status);
 
+inline void* as_address(nb::handle value) {
+  uintptr_t address = 0;
+  if (!nb::try_cast(value, address))
+    raise(failure(Code::invalid_argument, "a stream or address is an unsigned integer, not ", nb::repr(value).c_str()));
+  return reinterpret_cast<void*>(address);
+}
+
 // A file adds its names to the module by defining one of these:
 //
 //     const Bindings bindings([](nb::module_& module) { module.def(...); });

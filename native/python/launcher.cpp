@@ -128,13 +128,6 @@ void make_launcher(Launcher* self, const Kernel& kernel, nb::handle launch, nb::
   new (self) Launcher(*kernel.function, shape, std::move(parameters));
 }
 
-void* as_address(nb::handle value) {
-  uintptr_t address = 0;
-  if (!nb::try_cast(value, address))
-    raise(failure(Code::invalid_argument, "a stream or address is an unsigned integer, not ", nb::repr(value).c_str()));
-  return reinterpret_cast<void*>(address);
-}
-
 void call_launcher(const Launcher& launcher, nb::handle stream, const nb::args& given) {
   if (given.size() < launcher.operands())
     raise(failure(Code::invalid_argument, "the launch takes ", launcher.operands(), " addresses, not ", given.size()));

@@ -5,15 +5,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kirigemm import errors, sparse
+    from kirigemm.activation import Activation
     from kirigemm.cards import gpu
     from kirigemm.kernels.hopper import Config
     from kirigemm.kernels.portable import PortableConfig
     from kirigemm.ops import linear, matmul
     from kirigemm.problem import Problem
     from kirigemm.selection import explain, rank, select
+    from kirigemm.serving import options, plan
 
 __version__ = "0.1.0"
 __all__ = [
+    "Activation",
     "Config",
     "PortableConfig",
     "Problem",
@@ -23,6 +26,8 @@ __all__ = [
     "gpu",
     "linear",
     "matmul",
+    "options",
+    "plan",
     "rank",
     "select",
     "sparse",
@@ -30,6 +35,7 @@ __all__ = [
 
 # Each name is imported at its first use, so that selecting a kernel does not load the runtime or the compiler.
 _HOMES = {
+    "Activation": "activation",
     "Config": "kernels.hopper",
     "PortableConfig": "kernels.portable",
     "Problem": "problem",
@@ -38,6 +44,8 @@ _HOMES = {
     "gpu": "cards",
     "linear": "ops",
     "matmul": "ops",
+    "options": "serving",
+    "plan": "serving",
     "rank": "selection",
     "select": "selection",
     "sparse": "sparse",

@@ -4,71 +4,131 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from kirigemm.dtypes import as_dtype
+from kirigemm import dtypes, families
+from kirigemm.call import Call
+from kirigemm.dtypes import DType, as_dtype
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError
-from kirigemm.plan import ALIGNMENT_BYTES
-from kirigemm.problem import Problem
-from kirigemm.runtime.arrays import Array, describe
+from kirigemm.folding import transposed
+from kirigemm.kernels.gemm import ALIGNMENT_BYTES, Epilogue, Gemm, Slot, View
+from kirigemm.problem import Problem, _flag, default_output
+from kirigemm.runtime.arrays import Array, contiguous_strides
 from kirigemm.sparse import SparseMatrix
+from kirigemm.terms import Result, element_type, read_activation, read_array, read_terms, view_of
+
+_OPERAND_TYPES = tuple(dtype for dtype in dtypes.INPUTS if dtype is not dtypes.TF32)
+_SLOTS = {"a": Slot.X, "b": Slot.W, "out": Slot.OUT, "scale_a": Slot.SCALE_X, "scale_b": Slot.SCALE_W}
+_SLOTS |= {"alpha": Slot.ALPHA, "bias": Slot.BIAS, "beta": Slot.BETA, "c": Slot.C}
+_EXCHANGED = {"a": Slot.W, "b": Slot.X, "scale_a": Slot.SCALE_W, "scale_b": Slot.SCALE_X}
 
 
 @dataclass(slots=True)
-class Operand:
+class _Operand:
+    """Seen as [..., rows, k]."""
+
     name: str
     array: Array  # of a sparse operand, its compressed bytes
+    given_shape: tuple[int, ...]
+    k_axis: int  # of `given_shape`
     shape: tuple[int, ...]
-    dtype: str  # as NumPy spells it
-    k_axis: int  # the dimension that the product sums over
-    sparse: SparseMatrix | None
-
-    def without_k(self, values: tuple[int, ...]) -> tuple[int, ...]:
-        return values[: self.k_axis] + values[self.k_axis + 1 :]
+    strides: tuple[int, ...]
+    dtype: DType
+    sparse: bool
 
     def __str__(self) -> str:
-        return f"{self.name} of shape {self.shape}"
+        return f"{self.name} of shape {self.given_shape}"
 
 
 @dataclass(slots=True)
 class Product:
-    """A checked `left @ right`, summed over each one's `k_axis`."""
+    """A checked call. Only a kernel's weight can be sparse, so with a sparse `a`, `gemm` is the transposed product."""
 
-    left: Operand
-    right: Operand
-    out: Array | None
-    shape: tuple[int, ...]
-    problem: Problem  # a sparse operand is its weight; with one on the left, it describes the transposed product
+    gemm: Gemm  # without `out`, its output is a new contiguous array
+    shape: tuple[int, ...]  # of the result
+    arrays: dict[str, Array]  # by the field of `Call` that gave each
+    slots: dict[str, Slot]  # where `gemm` takes each of those fields
+    scalars: int  # the word for Slot.SCALARS
+    dense: Array  # the operand whose library allocates
 
-    @property
-    def dense(self) -> Array:
-        """The operand whose library allocates the result."""
-        return (self.right if self.left.sparse else self.left).array
+    def addresses(self, out: Array) -> list[int]:
+        """In the order of `Slot`."""
+        addresses = [0] * len(Slot)
+        for name, array in self.arrays.items():
+            addresses[self.slots[name]] = array.address
+        addresses[Slot.OUT], addresses[Slot.SCALARS] = out.address, self.scalars
+        return addresses
 
 
-def read_product(a: object, b: object, out: object, *, linear: bool) -> Product:
-    """`a @ b.T` if `linear`, or else `a @ b`."""
-    left, right = _operand(a, "x" if linear else "a", k_last=True), _operand(b, "w" if linear else "b", k_last=linear)
+def result_dtype(dtype: DType, scaled: bool) -> DType:
+    """The type of a result that neither `out` nor `out_dtype` decides. `scaled` if a scale_a or scale_b is given."""
+    return dtypes.BF16 if scaled and dtype is dtypes.INT8 else default_output(dtype)
+
+
+def read_product(call: Call) -> Product:
+    if call.config is not None:
+        families.of_config(call.config)
+    left = _operand(call.a, "x" if call.linear else "a", k_last=True)
+    right = _operand(call.b, "w" if call.linear else "b", k_last=call.linear)
     _check_pair(left, right)
-    rows, columns = left.without_k(left.shape), right.without_k(right.shape)
-    m, n, k = math.prod(rows), math.prod(columns), left.shape[-1]
-    m, n = (n, m) if left.sparse else (m, n)
-    problem = Problem(m, n, k, left.dtype, sparse=bool(left.sparse or right.sparse))
-    product = Product(left, right, None if out is None else describe(out, "out"), rows + columns, problem)
-    if product.out is not None:
-        _check_out(product, product.out)
-    return product
+    result = Result(_batch_shape(left, right), left.shape[-2], right.shape[-2], *_has_rows(left, right))
+    terms = read_terms(call, result)
+    arrays = {"a": left.array, "b": right.array, **terms.arrays}
+    if call.out is not None:
+        arrays["out"] = read_array(call.out, "out")
+    names = {"a": left.name, "b": right.name}
+    for name, array in arrays.items():
+        if array.device != left.array.device:
+            where = f"{left.name} is on {left.array.place} but {names.get(name, name)} is on {array.place}"
+            raise InputError(f"{where}; move one of them.")
+
+    x, w = (right, left) if left.sparse else (left, right)
+    in_tf32 = _flag("tf32", call.tf32) and x.dtype is dtypes.FP32
+    problem = Problem(
+        *(x.shape[-2], w.shape[-2], x.shape[-1], dtypes.TF32 if in_tf32 else x.dtype, w.sparse),
+        batch=math.prod(result.batch_shape),
+        w_dtype=dtypes.TF32 if in_tf32 else w.dtype,
+        out_dtype=_out_dtype(call, x.dtype, arrays.get("out")),
+        fast_accumulate=call.fast_accumulate,
+    )
+    if call.out is None:
+        out = result.view(problem.kind.out, 0, result.shape, contiguous_strides(result.shape))
+    else:
+        _check_out(arrays, names, result.shape)
+        out = result.view(problem.kind.out, arrays["out"].address, result.shape, arrays["out"].strides)
+
+    slots = _SLOTS | (_EXCHANGED if left.sparse else {})
+    if terms.bias_is_c:
+        slots |= {"bias": Slot.C, "c": Slot.BIAS}
+    views = {
+        slots[name]: transposed(view) if left.sparse else view for name, view in (terms.views | {"out": out}).items()
+    }
+    scale_x, scale_w, alpha, bias, beta, c = (views.get(slot) for slot in Slot if slot > Slot.SCALARS)
+    gemm = Gemm(
+        problem,
+        _input_view(x, problem.kind.x, result.batch_shape),
+        _input_view(w, problem.kind.w, result.batch_shape),
+        views[Slot.OUT],
+        result.batch_shape,
+        Epilogue(terms.scalars is not None, scale_x, scale_w, alpha, bias, beta, c, read_activation(call.activation)),
+    )
+    return Product(gemm, result.shape, arrays, slots, terms.scalars or 0, x.array if left.sparse else left.array)
 
 
-def _operand(value: Any, name: str, *, k_last: bool) -> Operand:
+def _operand(value: Any, name: str, *, k_last: bool) -> _Operand:
     if isinstance(value, SparseMatrix):
         return _sparse_operand(value, name, k_axis=int(k_last))
-    array = describe(value, name)
-    if not array.shape:
+    array = read_array(value, name)
+    shape, strides = array.shape, array.strides
+    if not shape:
         raise InputError(f"{name} is a scalar, but must have at least one dimension.")
-    _check_no_grad(array, name)
-    return Operand(name, array, array.shape, array.dtype, len(array.shape) - 1 if k_last else 0, None)
+    k_axis = len(shape) - 1 if k_last else max(len(shape) - 2, 0)
+    if len(shape) == 1:
+        shape, strides = (1, *shape), (0, *strides)
+    elif not k_last:
+        shape, strides = ((*values[:-2], values[-1], values[-2]) for values in (shape, strides))
+    return _Operand(name, array, array.shape, k_axis, shape, strides, element_type(array, name, _OPERAND_TYPES), False)
 
 
-def _sparse_operand(matrix: SparseMatrix, name: str, k_axis: int) -> Operand:
+def _sparse_operand(matrix: SparseMatrix, name: str, k_axis: int) -> _Operand:
     if k_axis != (0 if matrix.transposed else 1):
         raise UnsupportedError(
             f"{name} is 2:4 sparse along dimension {1 - k_axis}, but the product sums over its dimension {k_axis}. "
@@ -78,46 +138,62 @@ def _sparse_operand(matrix: SparseMatrix, name: str, k_axis: int) -> Operand:
     data = matrix._checked_data()
     if data.device is not None and data.address % ALIGNMENT_BYTES:
         raise InputError(f"{name}.data must start on a multiple of {ALIGNMENT_BYTES} bytes. Pass a copy.")
-    return Operand(name, data, matrix.shape, as_dtype(matrix.dtype).array_name, k_axis, matrix)
+    return _Operand(name, data, matrix.shape, k_axis, matrix._stored_shape, (0, 0), as_dtype(matrix.dtype), True)
 
 
-def _check_pair(left: Operand, right: Operand) -> None:
+def _check_pair(left: _Operand, right: _Operand) -> None:
     if left.sparse and right.sparse:
         raise UnsupportedError(f"Only one of {left.name} and {right.name} may be sparse. Call to_dense() on the other.")
-    if len(right.shape) > 2:
-        raise UnsupportedError(f"{right} is a batch of matrices; only {left.name} may have leading dimensions.")
-    if left.shape[-1] != right.shape[right.k_axis]:
+    if left.shape[-1] != right.shape[-1]:
         raise InputError(
             f"Cannot multiply {left} by {right}: the last dimension of {left.name} ({left.shape[-1]}) "
-            f"must equal dimension {right.k_axis} of {right.name} ({right.shape[right.k_axis]})."
+            f"must equal dimension {right.k_axis} of {right.name} ({right.shape[-1]})."
         )
-    _check_alike(left, right.name, right.dtype, right.array)
+    if left.dtype is not right.dtype and not (left.dtype in dtypes.FP8 and right.dtype in dtypes.FP8):
+        raise InputTypeError(
+            f"{left.name} is {left.dtype.array_name} but {right.name} is {right.dtype.array_name}; "
+            "they must have one element type, or both be FP8."
+        )
 
 
-def _check_alike(left: Operand, name: str, dtype: str, array: Array) -> None:
-    if dtype != left.dtype:
-        raise InputTypeError(f"{left.name} is {left.dtype} but {name} is {dtype}; they must have one element type.")
-    if array.device != left.array.device:
-        raise InputError(f"{left.name} is on {left.array.place} but {name} is on {array.place}; move one of them.")
+def _batch_shape(left: _Operand, right: _Operand) -> tuple[int, ...]:
+    rank = max(len(left.shape), len(right.shape))
+    pairs = list(zip(*((1,) * (rank - len(each.shape)) + each.shape[:-2] for each in (left, right)), strict=True))
+    if any(first != second and 1 not in (first, second) for first, second in pairs):
+        raise InputError(f"Cannot multiply {left} by {right}: their batch dimensions do not broadcast.")
+    return tuple(second if first == 1 else first for first, second in pairs)
 
 
-def _check_out(product: Product, out: Array) -> None:
-    if out.shape != product.shape:
-        raise InputError(f"out has shape {out.shape}, but the product has shape {product.shape}.")
-    _check_alike(product.left, "out", out.dtype, out)
-    _check_no_grad(out, "out")
+def _has_rows(left: _Operand, right: _Operand) -> tuple[bool, bool]:
+    return len(left.given_shape) > 1, len(right.given_shape) > 1
+
+
+def _input_view(operand: _Operand, dtype: DType, batch_shape: tuple[int, ...]) -> View:
+    address = 0 if operand.sparse else operand.array.address
+    return view_of(dtype, address, operand.shape, operand.strides, len(batch_shape))
+
+
+def _out_dtype(call: Call, dtype: DType, out: Array | None) -> DType:
+    asked = None if call.out_dtype is None else as_dtype(call.out_dtype, dtypes.OUTPUTS)
+    if out is None:
+        return asked or result_dtype(dtype, call.scale_a is not None or call.scale_b is not None)
+    given = element_type(out, "out", dtypes.OUTPUTS)
+    if asked not in (None, given):
+        raise InputTypeError(f"out is {out.dtype}, but out_dtype is {asked}.")
+    return given
+
+
+def _check_out(arrays: dict[str, Array], names: dict[str, str], shape: tuple[int, ...]) -> None:
+    out = arrays["out"]
+    if out.shape != shape:
+        raise InputError(f"out has shape {out.shape}, but the product has shape {shape}.")
     if not out.writable:
         raise InputError("out is read-only.")
     if out.overlaps_itself():
         raise InputError(f"out overlaps itself: with strides {out.strides}, its elements may share memory.")
-    for operand in (product.left, product.right):
-        if out.overlaps(operand.array):
-            raise InputError(f"out overlaps {operand.name}, which would be overwritten while it is being read.")
-
-
-def _check_no_grad(array: Array, name: str) -> None:
-    if array.tracks_grad():
-        raise UnsupportedError(
-            f"{name} requires grad, but kirigemm records nothing for autograd, so its gradient would be lost. "
-            f"Call it under torch.no_grad() or torch.inference_mode(), or pass {name}.detach()."
-        )
+    for name, array in arrays.items():
+        if name != "out" and not (name == "c" and array.is_same_view(out)) and out.overlaps(array):
+            hint = " c may be out itself, element for element." * (name == "c")
+            raise InputError(
+                f"out overlaps {names.get(name, name)}, which would be overwritten while it is being read.{hint}"
+            )

@@ -18,7 +18,7 @@ from support.pretend_device import address_in
 from torch.autograd import forward_ad
 
 import kirigemm as kg
-from kirigemm import ops, plan, warm
+from kirigemm import multiply, ops, settings, warm
 from kirigemm.errors import InputError, InputTypeError, UnavailableError, UnsupportedError
 
 
@@ -32,7 +32,7 @@ def launches():
 
 
 def only_warm():
-    return mock.patch.object(ops, "_multiply", side_effect=AssertionError("the call was not warm"))
+    return mock.patch.object(multiply, "cold", side_effect=AssertionError("the call was not warm"))
 
 
 def compute_every_layout():
@@ -74,8 +74,8 @@ def copy_only_what_tma_cannot_reach():
         (1, lambda: kg.matmul(x[0, :1, :5], w[:, :5].T)),
         (0, lambda: kg.linear(x, w, out=shifted(x.new_zeros(3, 5, 40)))),
         (0, lambda: kg.linear(x[0], w, out=x.new_zeros(40, 5).T)),
-        (2, lambda: kg.matmul(x, w.T.contiguous())),
-        (3, lambda: kg.linear(shifted(x), shifted(w))),
+        (1, lambda: kg.matmul(x, w.T.contiguous())),
+        (2, lambda: kg.linear(shifted(x), shifted(w))),
     ):
         for _ in range(2):
             call()
@@ -83,9 +83,11 @@ def copy_only_what_tma_cannot_reach():
 
     count = len(launches())
     assert kg.linear(x[:0], w).shape == (0, 5, 40)
-    with pytest.raises(UnsupportedError, match="9 leading dimensions"):
-        kg.linear(integers(*[2] * 9, 72).permute(*reversed(range(9)), 9), w)
+    with pytest.raises(UnsupportedError, match="19 batch dimensions that do not merge"):
+        kg.linear(integers(*[2] * 20, 1).permute(*reversed(range(20)), 20), w[:1, :1])
     assert len(launches()) == count
+    tangled = integers(*[2] * 9, 72).permute(*reversed(range(9)), 9)
+    assert_product(kg.linear(tangled, w), tangled, w)
 
 
 def test_plans_compute_the_product_in_every_layout(fake_gpu):
@@ -205,8 +207,8 @@ def tables_are_bounded(w):
     with mock.patch.object(warm, "CAPACITY", 8):
         for m in range(1, 41):
             kg.linear(rows[:m], w, config=config)
-        assert len(warm._plans) == 8
-    assert plan.make_plan.cache_info().maxsize is not None
+        assert len(warm.plans) == 8
+    assert multiply._bound.cache_info().maxsize is not None
     assert len(calls_so_far("cuModuleLoadDataEx")) == loads
     assert calls_so_far("cuMemAlloc_v2") == []
 
@@ -225,7 +227,7 @@ def many_threads(w):
 
 def older_torch(x, w):
     """Without the exchange API every call takes the general way."""
-    calls, count = type(warm._calls)({}, kg.sparse.SparseMatrix), len(launches())
+    calls, count = type(warm._calls)(kg.sparse.SparseMatrix, settings.scoped, settings.process), len(launches())
     with (
         mock.patch.object(torch.Tensor, "__dlpack_c_exchange_api__", 0),
         mock.patch.object(warm, "_calls", calls),

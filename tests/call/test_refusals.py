@@ -31,9 +31,9 @@ def resized():
     return matrix
 
 
-def on_rocm():
+def on_vulkan():
     array = Foreign(X)
-    array.__dlpack_device__ = lambda: (10, 0)
+    array.__dlpack_device__ = lambda: (7, 0)
     return array
 
 
@@ -42,16 +42,16 @@ REFUSALS = [
     (lambda: kg.linear(X, W[:, :7]), InputError, r"x of shape \(4, 8\) by w of shape \(8, 7\).*dimension 1 of w \(7\)"),
     (lambda: kg.matmul(X, W[:7]), InputError, r"dimension 0 of b \(7\)"),
     (lambda: kg.linear(X[0, 0], W), InputError, "x is a scalar"),
-    (lambda: kg.matmul(X, W[None]), UnsupportedError, "b of shape .* is a batch"),
+    (lambda: kg.matmul(X.expand(2, 4, 8), W.expand(3, 8, 8)), InputError, "batch dimensions do not broadcast"),
     (lambda: kg.linear(X, W.half()), InputTypeError, "x is bfloat16 but w is float16"),
     (lambda: kg.linear(X.half(), WS), InputTypeError, "x is float16 but w is bfloat16"),
-    (lambda: kg.linear(X.float(), W.float()), UnsupportedError, "'float32' is not supported"),
+    (lambda: kg.linear(X.double(), W.double()), UnsupportedError, "x: .* 'float64' is not supported"),
     (lambda: kg.linear([[1.0]], W), InputTypeError, "x must be a torch, CuPy, NumPy or DLPack array, not list"),
     (lambda: kg.linear(X, None), InputTypeError, "w must be .* not NoneType"),
     (lambda: kg.linear(X[:1].expand(2**40, 8), W), UnsupportedError, "m is .* past the limit"),
-    (lambda: kg.linear(X, W, config={"tile_m": 64}), InputTypeError, "config must be a Config"),
+    (lambda: kg.linear(X, W, config={"tile_m": 64}), InputTypeError, "config must be a kirigemm.Config"),
     (lambda: kg.linear(X, W, out=X.T), InputError, r"out has shape \(8, 4\), but the product has shape \(4, 8\)"),
-    (lambda: kg.linear(X, W, out=X.half()), InputTypeError, "out is float16"),
+    (lambda: kg.linear(X, W, out=X.half(), out_dtype="bf16"), InputTypeError, "out is float16, but out_dtype is bf16"),
     (lambda: kg.linear(X, W, out=WS), InputTypeError, "out must be .* not SparseMatrix"),
     (lambda: kg.linear(X, W, out=X), InputError, "out overlaps x"),
     (lambda: kg.linear(X, W, out=W[4:]), InputError, "out overlaps w"),
@@ -71,7 +71,7 @@ REFUSALS = [
     (lambda: kg.linear(X, W.to_sparse()), UnsupportedError, "w is a torch.sparse_coo tensor"),
     (lambda: kg.linear(freed(), W), UnsupportedError, "x has no memory"),
     (lambda: torch.vmap(lambda x: kg.linear(x, W))(X), UnsupportedError, "x has no memory"),
-    (lambda: kg.linear(on_rocm(), W), UnsupportedError, "DLPack device type 10"),
+    (lambda: kg.linear(on_vulkan(), W), UnsupportedError, "DLPack device type 7"),
     (lambda: kg.linear(np.ma.array(HALVES), HALVES), UnsupportedError, "masked array"),
     (lambda: kg.linear(HALVES.astype(">f2"), HALVES), UnsupportedError, "byte-swapped"),
     (lambda: kg.linear(np.ones(8, "f2,u1")["f0"], HALVES), UnsupportedError, "not whole elements"),

@@ -17,6 +17,7 @@ from support.call_cases import LAYOUTS, NAN, assert_only_view_written, assert_pr
 
 import kirigemm as kg  # noqa: E402
 from kirigemm import warm  # noqa: E402
+from kirigemm.call import Call  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
@@ -78,7 +79,7 @@ def test_a_repeated_call_is_warm():
         with mode():
             for weight, dense in ((w, w), (ws, pruned)):
                 kg.linear(x, weight)
-                y = warm.run(x, weight, None, None, True)
+                y = warm.run(warm.plans, Call(x, weight, linear=True))
                 assert_product(y, x, dense)
                 assert y.is_inference() == torch.is_inference_mode_enabled()
                 assert y.untyped_storage().resizable()  # it came from torch's own allocator

@@ -25,9 +25,9 @@ def compiles(monkeypatch):
 
     def record(source, arch):
         sources.append(source)
-        return nvrtc.compile_source(source, arch)
+        return jit.compile_source(source, arch)
 
-    monkeypatch.setattr(jit, "compile_source", record)
+    monkeypatch.setattr(nvrtc, "compile_source", record)
     return sources
 
 
@@ -161,7 +161,7 @@ def test_sixteen_processes_share_a_cold_cache(mishap, cache_folder, compiles, ex
     def rank(number):
         if mishap and number == 0:
             mishap()
-        jit.compile_source = lambda *request: (all_have_missed.wait(), nvrtc.compile_source(*request))[1]
+        nvrtc.compile_source = lambda *request: (all_have_missed.wait(), jit.compile_source(*request))[1]
         assert jit.cubin(store(), "sm_90") == expected
 
     ranks = [context.Process(target=rank, args=(number,)) for number in range(16)]

@@ -1,32 +1,30 @@
 """In a child over the fake driver: passes CPU tensors off as a GPU's, so that they take the whole way of a call.
 
 `compute_on_host` then does what the recorded launches ask: the staging kernel runs from its own source, and a stand-in
-for the Hopper kernel holds the plan to that kernel's contract and multiplies with NumPy.
+for the Hopper family holds the steps to the rules of `Gemm` and multiplies by the reference.
 """
 
 import ctypes
+import dataclasses
 import functools
 import json
+import math
 import os
 import struct
 import tempfile
 from pathlib import Path
 
-import numpy as np
 from support.native_build import build
 
 import kirigemm as kg
-from kirigemm.dtypes import INPUTS, as_dtype
+from kirigemm import reference, selection
 from kirigemm.kernels import hopper, staging
-from kirigemm.kernels.sparsify.layout import compressed_shape
+from kirigemm.kernels.gemm import MAX_BATCH_DIMS, Slot
 from kirigemm.launch import Launch, Pointer, Source
 from kirigemm.runtime import arrays
 
-_FIELDS = struct.Struct("10q")
-_STAND_IN = Source(
-    "stand_in",
-    'struct Fields { long long values[10]; }; extern "C" __global__ void stand_in(void*, void*, void*, Fields) {}',
-)
+_STAND_IN = Source("stand_in", f'extern "C" __global__ void stand_in({"void*, " * len(Slot)}int) {{}}')
+gemms = []  # what the stand-in has been asked to run
 allocated = []  # while computing on the host, which happens after a call has dropped its scratch
 
 
@@ -47,7 +45,7 @@ _describe_torch = arrays._describe_torch
 
 def compute_on_host():
     tensors_on(0)
-    hopper.launch = _stand_in_launch
+    stand_in()
     log = open(os.environ["FAKE_GPU_LOG"])  # noqa: SIM115  (followed for the life of the child)
     empty, allocator = arrays.TorchArray.empty, arrays.TorchArray.allocator
     arrays.TorchArray.empty = lambda *arguments: _poisoned(empty(*arguments).owner, arrays.describe)
@@ -69,54 +67,82 @@ def compute_on_host():
     kg.linear, kg.matmul = computing(kg.linear), computing(kg.matmul)
 
 
+def stand_in():
+    """A family that runs every kind, and like Hopper's reads only 16-bit inputs in every layout."""
+    hopper.launch = _stand_in_launch
+    hopper.refusal = lambda kind, gpu: None
+    hopper.layout_read = lambda kind: kind.layout if kind.x.bits == 16 else "nt"
+    select, config = selection.select, kg.select(kg.Problem(1, 1, 1), "h200").config
+
+    def select_in_bf16(problem, gpu, **options):
+        choice = select(kg.Problem(problem.m, problem.n, problem.k), gpu, **options)
+        return dataclasses.replace(choice, config=config, latency_us=problem.batch * choice.latency_us)
+
+    selection.select = select_in_bf16
+
+
 def address_in(parameter):
     """Of a pointer in the driver's log, or of one of its tensor maps."""
     return int.from_bytes(bytes.fromhex(parameter)[:8], "little")
 
 
+def run_staging(element_bytes, ctas, threads, addresses, copies):
+    _staging_kernel(element_bytes).run(ctas, threads, (ctypes.c_void_p * 4)(*addresses), copies)
+
+
 def _poisoned(tensor, wrap=lambda tensor: tensor):
-    allocated.append(tensor.fill_(float("nan")))
+    """All ones is NaN in every float type."""
+    tensor.untyped_storage().fill_(255)
+    allocated.append(tensor)
     return wrap(tensor)
 
 
-def _stand_in_launch(problem, config, gpu, *, x_stride, w_stride, out_strides, out_aligned):
-    kind = (INPUTS.index(as_dtype(problem.dtype)), problem.sparse)
-    fields = _FIELDS.pack(problem.m, problem.n, problem.k, *kind, x_stride, w_stride, *out_strides, out_aligned)
-    return Launch(_STAND_IN, (1, 1, 1), 32, (Pointer(0), Pointer(1), Pointer(2), fields))
+def _stand_in_launch(gemm, config, gpu):
+    gemms.append(gemm)
+    return Launch(_STAND_IN, (1, 1, 1), 32, (*map(Pointer, Slot), struct.pack("i", len(gemms) - 1)))
 
 
 def _execute(launch):
-    addresses, fields = map(address_in, launch["parameters"][:-1]), bytes.fromhex(launch["parameters"][-1])
+    addresses, fields = list(map(address_in, launch["parameters"][:-1])), bytes.fromhex(launch["parameters"][-1])
     if launch["kernel"] == _STAND_IN.entry:
-        _multiply(*addresses, *_FIELDS.unpack(fields))
+        gemm = gemms[int.from_bytes(fields, "little")]
+        _check_rules(gemm, addresses)
+        reference.run(gemm, addresses)
     else:
-        _staging_kernel().run(launch["grid"][0], launch["block"][0], *map(ctypes.c_void_p, addresses), fields)
+        element_bytes = int(launch["kernel"].rpartition("_")[2]) // 8
+        run_staging(element_bytes, launch["grid"][0], launch["block"][0], addresses, fields)
 
 
-def _multiply(x, w, out, m, n, k, dtype_index, sparse, x_stride, w_stride, row_stride, column_stride, out_aligned):
-    dtype = INPUTS[dtype_index]
-    assert min(m, n, k) >= 1
-    assert x % 16 == w % 16 == 2 * x_stride % 16 == 2 * w_stride % 16 == 0
-    assert min(x_stride, w_stride) >= k
-    assert out_aligned == (out % 16 == 0)
-
-    def matrix(address, shape, strides):
-        return arrays.Array(None, address, shape, strides, "", 2, None)._bits().view(dtype.numpy)
-
-    if sparse:
-        data = np.ctypeslib.as_array(ctypes.cast(w, ctypes.POINTER(ctypes.c_uint8)), compressed_shape(n, k, dtype))
-        weight = kg.sparse.SparseMatrix(data, (n, k), dtype.name).to_dense()
-    else:
-        weight = matrix(w, (n, k), (w_stride, 1))
-    product = matrix(x, (m, k), (x_stride, 1)).astype(np.float32) @ weight.astype(np.float32).T
-    matrix(out, (m, n), (row_stride, column_stride))[...] = product
+def _check_rules(gemm, addresses):
+    problem, epilogue = gemm.problem, gemm.epilogue
+    assert min(problem.m, problem.n, problem.k, problem.batch) >= 1
+    assert len(gemm.batch_shape) <= MAX_BATCH_DIMS
+    assert math.prod(gemm.batch_shape) == problem.batch
+    assert problem.layout == hopper.layout_read(problem.kind)
+    for slot, view in zip(Slot, (gemm.x, gemm.w, gemm.out, None, *epilogue[1:-1]), strict=True):
+        if view is None:
+            continue
+        sizes = {Slot.X: (problem.m, problem.k), Slot.W: (problem.n, problem.k)}.get(slot, (problem.m, problem.n))
+        assert len(view.batch_strides) == len(gemm.batch_shape)
+        assert min(*view.strides, *view.batch_strides) >= 0
+        assert all(stride == 0 for size, stride in zip(sizes, view.strides, strict=True) if size == 1)
+        assert addresses[slot] % (16 if view.aligned else view.dtype.size_bytes) == 0
+        assert slot in (Slot.X, Slot.W, Slot.OUT, Slot.C) or 0 in view.strides
+        if slot is Slot.X or (slot is Slot.W and not problem.sparse):
+            order = 1 if (problem.kind.x_is_k_major, problem.kind.w_is_k_major)[slot] else -1
+            (lines, length), (line_stride, step) = sizes[::order], view.strides[::order]
+            assert view.aligned
+            assert length == 1 or step == 1
+            assert lines == 1 or line_stride >= length
+            assert all(stride * view.dtype.size_bytes % 16 == 0 for stride in (line_stride, *view.batch_strides))
 
 
 @functools.cache
-def _staging_kernel():
-    shim = Path(__file__).with_name("staging_on_host.cpp")
+def _staging_kernel(element_bytes):
+    shim, kernel = Path(__file__).with_name("staging_on_host.cpp"), staging.source(element_bytes)
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "staging.cpp")
         before, after = shim.read_text().split("#include STAGING_SOURCE")
-        source.write_text(before + staging.source().text + after)
-        return ctypes.CDLL(str(build("staging.so", [source], "-shared", "-fPIC")))
+        source.write_text(before + kernel.text + after)
+        flags = ("-shared", "-fPIC", "-fno-strict-aliasing", "-Wno-unknown-pragmas", "-Wno-parentheses")
+        return ctypes.CDLL(str(build(f"{kernel.entry}.so", [source], *flags)))

@@ -1,29 +1,8 @@
 """Source to cubin, through NVRTC and a disk cache. Needs no GPU."""
 
-from kirigemm.jit import cache, nvrtc
 from kirigemm.jit.cache import cache_dir
+from kirigemm.jit.cached import cubin, is_cached
 from kirigemm.jit.nvrtc import Compiled, compile_source
-from kirigemm.launch import Source
+from kirigemm.jit.parallel import compile_all
 
-__all__ = ["Compiled", "cache_dir", "compile_source", "cubin", "is_cached"]
-
-
-def cubin(source: Source, arch: str) -> bytes:
-    """The machine code of `source` for a card such as "sm_90", compiled only if the cache lacks it.
-
-    Callers that miss at the same moment each compile, and publish the same bytes: there is no lock to be left held.
-    """
-    key = _key(source, arch)
-    code = cache.read(key)
-    if code is None:
-        code = compile_source(source, arch).cubin
-        cache.write(key, code)
-    return code
-
-
-def is_cached(source: Source, arch: str) -> bool:
-    return cache.read(_key(source, arch)) is not None
-
-
-def _key(source: Source, arch: str) -> str:
-    return cache.key(nvrtc.version(), *nvrtc.options(source, arch), source.entry, source.text)
+__all__ = ["Compiled", "cache_dir", "compile_all", "compile_source", "cubin", "is_cached"]

@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError
 
 _OVERLAP_WORK = 100_000  # candidates that NumPy's exact overlap solver may try: about a millisecond
-_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED, _DLPACK_MANAGED = 1, 2, 3, 13
-_DLPACK_LEGACY_STREAM = 1
-_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+# For each DLPack device type, the number of its default stream: None on the host, 1 for CUDA and 0 for ROCm.
+_DLPACK_STREAMS = {1: None, 3: None, 11: None, 2: 1, 13: 1, 10: 0}
+_DLPACK_TYPES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
+_DLPACK_TYPES |= {10: "float8_e4m3fn", 11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz"}
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -32,7 +33,7 @@ class Array:
     strides: tuple[int, ...]  # in elements
     dtype: str  # as NumPy spells it: "bfloat16", "float16", "uint8"
     element_bytes: int
-    device: int | None  # a CUDA ordinal, or None for host memory
+    device: int | None  # a GPU's ordinal, or None for host memory
     writable: bool = True
 
     @property
@@ -83,16 +84,20 @@ class Array:
             reach += stride * (size - 1)
         return False
 
+    def is_same_view(self, other: "Array") -> bool:
+        """Whether the two have each element in the same place, dimensions of size 1 aside."""
+
+        def places(array: Array) -> tuple[object, ...]:
+            dims = [dim for dim in zip(array.shape, array.strides, strict=True) if dim[0] != 1]
+            return array.device, array.address, array.element_bytes, dims
+
+        return places(self) == places(other)
+
     def _bits(self) -> NDArray[Any]:
         """The memory as unsigned integers. Over a device's memory only its addresses may be used."""
-        interface = {
-            "version": 3,
-            "data": (self.address, not self.writable),
-            "typestr": f"u{self.element_bytes}",
-            "shape": self.shape,
-            "strides": tuple(stride * self.element_bytes for stride in self.strides),
-        }
-        return np.asarray(SimpleNamespace(__array_interface__=interface, keeps_alive=self))
+        bits = host_view(self.address, self.shape, self.strides, np.dtype(f"u{self.element_bytes}"), owner=self)
+        bits.flags.writeable = self.writable
+        return bits
 
 
 class TorchArray(Array):
@@ -134,9 +139,10 @@ class TorchArray(Array):
     def mark_written(self) -> None:
         bump_version(self.owner)
 
-    def allocator(self, shape: tuple[int, ...]) -> Callable[[], Any]:
+    def allocator(self, shape: tuple[int, ...], dtype_name: str) -> Callable[[], Any]:
         """The quickest way to make many tensors as `empty` does. It holds no reference to this one."""
-        torch, dtype, strides = sys.modules["torch"], self.owner.dtype, contiguous_strides(shape)
+        torch, strides = sys.modules["torch"], contiguous_strides(shape)
+        dtype = getattr(torch, dtype_name)
         # Inductor's own allocation skips argument parsing and the dispatcher, but knows only the current device.
         direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None) if self.owner.is_cuda else None
         if direct is None:
@@ -174,14 +180,15 @@ class DlpackArray(Array):
 
     def empty(self, shape: Sequence[int], dtype: str | None = None) -> Array:
         namespace = self._namespace()
-        like = self.owner.dtype if dtype in (None, self.dtype) else getattr(namespace, str(dtype))
+        name = dtype or self.dtype
+        like = getattr(namespace, name, None) or (self.owner.dtype if name == self.dtype else None)
+        if like is None:
+            raise UnsupportedError(f"The library of {_type_name(self.owner)} has no type {name}. Pass out=.")
         return describe(namespace.empty(tuple(shape), dtype=like, device=self.owner.device))
 
     def numpy(self) -> NDArray[Any]:
         if self.device is not None:
             return np.from_dlpack(self.owner, device="cpu")
-        if 0 in self.shape:
-            return np.empty(self.shape, numpy_dtype(self.dtype))
         return self._bits().view(numpy_dtype(self.dtype))
 
     def from_numpy(self, values: NDArray[Any]) -> Any:
@@ -215,6 +222,22 @@ def describe(array: object, name: str = "The array") -> Array:
     raise InputTypeError(f"{name} must be a torch, CuPy, NumPy or DLPack array, not {_type_name(array)}.")
 
 
+def host_view(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], owner: object = None
+) -> NDArray[Any]:
+    """Memory as a NumPy array, which keeps `owner` alive. Strides are in elements."""
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": f"u{dtype.itemsize}",
+        "shape": shape,
+        "strides": tuple(stride * dtype.itemsize for stride in strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, keeps_alive=owner)).view(dtype)
+
+
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -244,9 +267,8 @@ def _describe_torch(torch: Any, tensor: Any, name: str) -> Array:
             f"{name} is a {_type_name(tensor)}, a subclass of torch.Tensor whose memory may not hold its values. "
             "Pass a plain Tensor or Parameter; if it does hold them, `.as_subclass(torch.Tensor)` is one."
         )
-    if not (tensor.is_cuda or tensor.is_cpu) or (tensor.is_cuda and torch.version.hip):
-        place = f"{tensor.device}{' (ROCm)' if tensor.is_cuda else ''}"
-        raise UnsupportedError(f"{name} is on the device {place}; only CUDA and CPU tensors are supported.")
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise UnsupportedError(f"{name} is on the device {tensor.device}; only CUDA, ROCm and CPU are supported.")
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout
         raise UnsupportedError(f"{name} is a {kind} tensor; only strided ones are supported.")
@@ -288,10 +310,9 @@ def _describe_dlpack(array: Any, name: str) -> Array:
     from kirigemm import _native
 
     device_type, ordinal = array.__dlpack_device__()
-    on_host = device_type in (_DLPACK_CPU, _DLPACK_PINNED)
-    if not on_host and device_type not in (_DLPACK_CUDA, _DLPACK_MANAGED):
-        raise UnsupportedError(f"{name} is on DLPack device type {int(device_type)}; only CUDA and CPU are supported.")
-    stream = None if on_host else _DLPACK_LEGACY_STREAM  # the producer orders its work ahead of this stream
+    if device_type not in _DLPACK_STREAMS:
+        raise UnsupportedError(f"{name} is on DLPack device type {int(device_type)}, which is not CUDA, ROCm or a CPU.")
+    stream = _DLPACK_STREAMS[device_type]  # the producer orders its work ahead of this stream
     try:
         try:
             capsule = array.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
@@ -300,11 +321,11 @@ def _describe_dlpack(array: Any, name: str) -> Array:
     except BufferError as error:
         raise InputError(f"{name} cannot be shared through DLPack: {error}") from error
     address, shape, strides, (code, bits, lanes), writable = _native.read_dlpack(capsule)
-    if code not in _DLPACK_KINDS or bits % 8 or not bits or lanes != 1:
+    if code not in _DLPACK_TYPES or bits % 8 or not bits or lanes != 1:
         raise UnsupportedError(f"{name} has an unsupported DLPack element type: code {code}, {lanes} x {bits} bits.")
-    dtype = "bool" if _DLPACK_KINDS[code] == "bool" else f"{_DLPACK_KINDS[code]}{bits}"
+    dtype = _DLPACK_TYPES[code].format(bits)
     _require_aligned(address, bits // 8, name)
-    device = None if on_host else ordinal
+    device = None if stream is None else ordinal
     strides = contiguous_strides(shape) if strides is None else strides
     described = DlpackArray(array, address, shape, strides, dtype, bits // 8, device, writable)
     described.capsule = capsule

@@ -36,7 +36,7 @@ def precompile(workload: Workload, cards: Sequence[hardware.Gpu], dtype: str | N
         for card in cards
     }
     if sources:
-        sources.add(staging.source())  # whether an operand needs the copy depends on its address, which no file gives
+        sources.add(staging.source(2))  # whether an operand needs the copy depends on its address, which no file gives
     missing = [each for each in sources if not jit.is_cached(each, _ARCH)]
 
     def build(each: Source) -> None:

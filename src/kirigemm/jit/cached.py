@@ -1,0 +1,25 @@
+"""The compiler behind the cache."""
+
+from kirigemm.jit import cache, nvrtc
+from kirigemm.launch import Source
+
+
+def cubin(source: Source, arch: str) -> bytes:
+    """The machine code of `source` for a card such as "sm_90", compiled only if the cache lacks it.
+
+    Callers that miss at the same moment each compile, and publish the same bytes: there is no lock to be left held.
+    """
+    key = _key(source, arch)
+    code = cache.read(key)
+    if code is None:
+        code = nvrtc.compile_source(source, arch).cubin
+        cache.write(key, code)
+    return code
+
+
+def is_cached(source: Source, arch: str) -> bool:
+    return cache.read(_key(source, arch)) is not None
+
+
+def _key(source: Source, arch: str) -> str:
+    return cache.key(nvrtc.version(), *nvrtc.options(source, arch), source.entry, source.text)
