@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from kirigemm.cards import gpu
     from kirigemm.kernels.hopper import Config
     from kirigemm.kernels.portable import PortableConfig
+    from kirigemm.kernels.triton.config import TritonConfig
     from kirigemm.ops import linear, matmul
     from kirigemm.problem import Problem
     from kirigemm.selection import explain, rank, select
@@ -20,6 +21,7 @@ __all__ = [
     "Config",
     "PortableConfig",
     "Problem",
+    "TritonConfig",
     "__version__",
     "errors",
     "explain",
@@ -39,6 +41,7 @@ _HOMES = {
     "Config": "kernels.hopper",
     "PortableConfig": "kernels.portable",
     "Problem": "problem",
+    "TritonConfig": "kernels.triton.config",
     "errors": "errors",
     "explain": "selection",
     "gpu": "cards",

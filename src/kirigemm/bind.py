@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from kirigemm import _native, jit, runtime, settings
 from kirigemm.errors import UnavailableError, UnsupportedError
-from kirigemm.launch import Launch, Source
+from kirigemm.jit.triton import completed
+from kirigemm.launch import Launch, Source, TritonSource
 from kirigemm.runtime.launcher import Launcher
 
 if TYPE_CHECKING:
@@ -16,7 +17,8 @@ _cubins: dict[tuple[Source, int], bytes] = {}  # bounded by the menu of kernels
 def bind(launch: Launch, device: int) -> Launcher:
     """A launcher on `device`. A process compiles and loads each kernel once, however many launches share it."""
     key = (launch.source, device)
-    return Launcher(launch, _cubins.get(key) or _cubins.setdefault(key, _cubin(*key)), device)
+    code = _cubins.get(key) or _cubins.setdefault(key, _cubin(*key))
+    return Launcher(completed(launch, code) if isinstance(launch.source, TritonSource) else launch, code, device)
 
 
 def bind_steps(steps: "Steps", device: int) -> _native.Sequence:
@@ -28,7 +30,7 @@ def bind_steps(steps: "Steps", device: int) -> _native.Sequence:
 
 def _cubin(source: Source, device: int) -> bytes:
     info = runtime.device_info(device)
-    if runtime.backend() != "cuda":
+    if runtime.backend() != "cuda" and not isinstance(source, TritonSource):
         raise UnsupportedError(f"This needs the CUDA kernel {source.entry}, which cannot run on a {info.name}.")
     if not settings.current().compile and not jit.is_cached(source, info.arch):
         raise UnavailableError(

@@ -18,6 +18,24 @@ class Source:
 
 
 @dataclass(frozen=True)
+class TritonParameter:
+    """What Triton's compiler is told of a run-time argument."""
+
+    type: str  # in Triton's spelling, such as "i32" or "*bf16"
+    multiple: int = 1  # the value is a multiple of this, an address in bytes
+    near: bool = False  # of an address: all that is reached through it lies within 2 GiB
+
+
+@dataclass(frozen=True, kw_only=True)
+class TritonSource(Source):
+    """A Triton kernel, whose `text` is that of the Python module that defines it."""
+
+    module: str
+    arguments: tuple[object, ...]  # each a TritonParameter, a value to compile in, or a tuple of these
+    options: tuple[tuple[str, int], ...]  # such as num_warps
+
+
+@dataclass(frozen=True)
 class Pointer:
     """A kernel parameter that takes an operand's address when the kernel is launched."""
 

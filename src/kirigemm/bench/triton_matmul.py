@@ -9,14 +9,13 @@ from unittest import mock
 
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
+from kirigemm.jit import triton as compiler
 from kirigemm.kernels.triton import Config
+from kirigemm.kernels.triton.arguments import TYPES
+from kirigemm.kernels.triton.resources import DIVISOR
+from kirigemm.launch import TritonParameter
 from kirigemm.problem import Kind, Problem
-
-_TYPES = {"bf16": "bf16", "fp16": "fp16", "fp32": "fp32", "tf32": "fp32", "int8": "i8", "int32": "i32"}
-_TYPES |= {"e4m3": "fp8e4nv", "e5m2": "fp8e5", "e4m3fnuz": "fp8e4b8", "e5m2fnuz": "fp8e5b16"}
 
 
 @triton.jit
@@ -65,36 +64,30 @@ class Usage(NamedTuple):
     smem_bytes: int
 
 
-def integers(problem: Problem) -> dict[str, int]:
+def integers(problem: Problem) -> tuple[int, ...]:
     """The kernel's sizes and strides, for operands with no padding."""
     m, n, k = problem.m, problem.n, problem.k
     a_strides = (k, 1) if problem.kind.x_is_k_major else (1, m)
     b_strides = (1, k) if problem.kind.w_is_k_major else (n, 1)
-    return dict(zip(matmul.arg_names[3:12], (m, n, k, *a_strides, *b_strides, n, 1), strict=True))
+    return m, n, k, *a_strides, *b_strides, n, 1
 
 
 def compiled(variant: Variant, config: Config, arch: str) -> Any:
     """The kernel as a launch would specialise it, for an architecture such as "sm_90" or "gfx942"."""
     kind = variant.kind
-    n, k = (32 if divisible else 33 for divisible in variant[1:3])
-    values = integers(Problem(32, n, k, layout=kind.layout))
-    constants: dict[str, object] = {name: 1 for name, value in values.items() if value == 1}
-    constants |= dict(
-        zip(matmul.arg_names[12:16], (config.block_m, config.block_n, config.block_k, config.group_m), strict=True)
+    m, n, k = (32 if divisible else 33 for divisible in (not kind.x_is_k_major, *variant[1:3]))
+    arguments = (
+        *(TritonParameter(f"*{TYPES[dtype]}", DIVISOR, near=True) for dtype in kind[:3]),
+        *(
+            1 if value == 1 else TritonParameter("i32", 1 if value % DIVISOR else DIVISOR)
+            for value in integers(Problem(m, n, k, layout=kind.layout))
+        ),
+        *(config.block_m, config.block_n, config.block_k, config.group_m),
+        {"fp32": "ieee", "tf32": "tf32"}.get(kind.x.name),
     )
-    constants["PRECISION"] = {"fp32": "ieee", "tf32": "tf32"}.get(kind.x.name)
-    signature = {name: f"*{_TYPES[dtype.name]}" for name, dtype in zip("abc", kind[:3], strict=True)}
-    signature |= {name: "constexpr" if name in constants else "i32" for name in matmul.arg_names[3:]}
-    amd = arch.startswith("gfx")
-    divisible = [["tt.divisibility", 16]]
-    attributes = {(place,): divisible + [["tt.pointer_range", 32]] * amd for place in range(3)}
-    for name, value in values.items():
-        if value % 16 == 0 and (name != "M" or not kind.x_is_k_major):
-            attributes[(matmul.arg_names.index(name),)] = divisible
-    target = GPUTarget("hip", arch, 64 if len(arch) == 6 else 32) if amd else GPUTarget("cuda", int(arch[3:]), 32)
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
     with mock.patch.dict(os.environ, {"DISABLE_MMA_V3": "1"} if variant.mma_sync else {}):
-        return triton.compile(ASTSource(matmul, signature, constants, attributes), target, options)
+        return compiler.compiled(matmul, arguments, options, arch)
 
 
 def usage(kernel: Any) -> Usage:

@@ -141,7 +141,7 @@ def time_configs(problem: Problem, variant: Variant, configs: list[Config], arch
     a_address, c_address, b_addresses = a.data_ptr(), c.data_ptr(), [copy.data_ptr() for copy in weights]
     stream = timing.stream().cuda_stream
     # A compiled kernel still takes a value for each constant, and ignores it.
-    rest = (*triton_matmul.integers(problem).values(), *[None] * 5)
+    rest = (*triton_matmul.integers(problem), *[None] * 5)
     torch.cuda.synchronize()
 
     def contender(kernel: Any, programs: int) -> Callable[[int], None]:

@@ -1,7 +1,7 @@
 """The compiler behind the cache."""
 
-from kirigemm.jit import cache, nvrtc
-from kirigemm.launch import Source
+from kirigemm.jit import cache, nvrtc, triton
+from kirigemm.launch import Source, TritonSource
 
 
 def cubin(source: Source, arch: str) -> bytes:
@@ -12,7 +12,9 @@ def cubin(source: Source, arch: str) -> bytes:
     key = _key(source, arch)
     code = cache.read(key)
     if code is None:
-        code = nvrtc.compile_source(source, arch).cubin
+        code = (
+            triton.code(source, arch) if isinstance(source, TritonSource) else nvrtc.compile_source(source, arch).cubin
+        )
         cache.write(key, code)
     return code
 
@@ -22,4 +24,6 @@ def is_cached(source: Source, arch: str) -> bool:
 
 
 def _key(source: Source, arch: str) -> str:
+    if isinstance(source, TritonSource):
+        return cache.key(triton.version(), arch, repr(source))
     return cache.key(nvrtc.version(), *nvrtc.options(source, arch), source.entry, source.text)

@@ -1,0 +1,208 @@
+"""Turns a product and a config into the launches of gemm.py's kernels."""
+
+import math
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from kirigemm import dtypes
+from kirigemm.dtypes import DType
+from kirigemm.errors import UnsupportedError
+from kirigemm.hardware import Gpu
+from kirigemm.kernels.gemm import ALIGNMENT_BYTES, Epilogue, Gemm, Slot, View
+from kirigemm.kernels.triton import menu
+from kirigemm.kernels.triton.config import TritonConfig
+from kirigemm.launch import Launch, Pointer, TritonParameter, TritonSource, device_code
+
+WORKSPACE = len(Slot)  # its place among a call's addresses
+MAX_WORKSPACE_BYTES = 2**28  # which also keeps its offsets within 32 bits
+
+TYPES = {
+    dtypes.BF16: "bf16", dtypes.FP16: "fp16", dtypes.FP32: "fp32", dtypes.TF32: "fp32",
+    dtypes.E4M3: "fp8e4nv", dtypes.E5M2: "fp8e5", dtypes.E4M3_FNUZ: "fp8e4b8", dtypes.E5M2_FNUZ: "fp8e5b16",
+    dtypes.INT8: "i8", dtypes.INT32: "i32",
+}  # fmt: skip
+
+_MODULE = "kirigemm.kernels.triton.gemm"
+_MAX_JOBS = 2**30
+_MAX_PROGRAMS = 2**21  # HIP counts a grid's threads in 32 bits
+_NEAR_BYTES = 2**31 - 1
+_REDUCE_WARPS, _REDUCE_BLOCK = 4, 512
+_PROMOTED_K = 128  # Hopper's FP8 sums move to fp32 this often
+
+
+class Steps(NamedTuple):
+    """Launches to run in order. They take the addresses of `Slot`, and then that of the workspace."""
+
+    launches: tuple[Launch, ...]
+    workspace_bytes: int
+
+
+# What the kernels see. A field in capitals is compiled in, and so is a stride of 1.
+
+
+class Matrix(NamedTuple):
+    address: Any
+    row_stride: Any
+    column_stride: Any
+    batch_strides: tuple[Any, ...]
+
+
+class Vector(NamedTuple):
+    address: Any
+    stride: Any
+    batch_strides: tuple[Any, ...]
+    BY_ROW: bool
+
+
+class Activation(NamedTuple):
+    threshold: Any
+    bound: Any
+    scale: Any
+
+
+class Output(NamedTuple):
+    out: Matrix
+    scalars: Any
+    scales: tuple[Vector, ...]
+    bias: Vector | None
+    beta: Vector | None
+    c: Matrix | None
+    activation: Activation | None
+    FUSED: bool
+
+
+class _Argument:
+    """A run-time argument: what the compiler knows of it, and what the launch passes."""
+
+    def __init__(self, parameter: TritonParameter, value: Pointer | bytes) -> None:
+        self.parameter, self.value = parameter, value
+
+
+def launch(gemm: Gemm, config: TritonConfig, gpu: Gpu) -> Steps:
+    """A config runs any shape: its split is cut down to the steps there are, and to the largest workspace."""
+    problem, kind = gemm.problem, gemm.problem.kind
+    m, n, k, batch = problem.m, problem.n, problem.k, problem.batch
+    if reason := menu.config_refusal(config, kind, gpu):
+        raise UnsupportedError(f"The config ({config}) cannot run {problem} on {gpu.title}: {reason}.")
+    for view in gemm.epilogue:
+        if isinstance(view, View) and (reason := menu.type_refusal(view.dtype, gpu)):
+            raise UnsupportedError(reason)
+
+    steps = max(-(-k // config.block_k), 1)
+    steps_per_split = -(-steps // max(min(config.split_k, MAX_WORKSPACE_BYTES // (4 * batch * m * n)), 1))
+    splits = -(-steps // steps_per_split)
+    tiles_m = -(-m // config.block_m)
+    jobs = batch * splits * tiles_m * -(-n // config.block_n)
+    if jobs > _MAX_JOBS:
+        raise UnsupportedError(f"{problem} has {jobs:,} tiles of {config}, past the limit of {_MAX_JOBS:,}.")
+    most_programs = min(config.max_programs or _MAX_PROGRAMS, _MAX_PROGRAMS)
+
+    operands = _Operands(gemm)
+    x, w = operands.matrix(Slot.X, gemm.x, "mk"), operands.matrix(Slot.W, gemm.w, "nk")
+    output = operands.output()
+    sum_type = dtypes.INT32 if kind.x is dtypes.INT8 else dtypes.FP32
+    partial = _address(WORKSPACE, sum_type, aligned=True, near=True) if splits > 1 else None
+    batches = (tuple(map(_integer, gemm.batch_shape)), _integer(batch), _integer(splits) if partial else 1)
+    if partial:
+        operands.lines["n"] = max(operands.lines["n"], ALIGNMENT_BYTES // sum_type.size_bytes)
+    sizes = [_integer(size, multiple=operands.lines[name]) for name, size in zip("mnk", (m, n, k), strict=True)]
+
+    order = (_integer(steps_per_split), _integer(min(config.group_m, tiles_m)))
+    tile = (config.block_m, config.block_n, config.block_k, k % config.block_k == 0)
+    precision = "tf32" if kind.x is dtypes.TF32 and menu.is_native(kind.x, gpu) else "ieee"
+    promotes = kind.x in dtypes.FP8 and gpu.arch == "sm_90" and not kind.fast_accumulate
+    constants = (*tile, precision, min(config.block_k, _PROMOTED_K) if promotes else None, gpu.chiplets)
+    activation = gemm.epilogue.activation.name if gemm.epilogue.activation else None
+    finish = (None, None) if partial else (output, activation)
+    arguments = (x, w, partial, *finish, *sizes, *batches, *order, *constants, jobs > most_programs)
+    launches = [_launch("product", arguments, min(jobs, most_programs), config.num_warps, config.num_stages, gpu)]
+    if partial:
+        programs = min(batch * -(-m * n // _REDUCE_BLOCK), most_programs)
+        arguments = (partial, output, activation, *sizes[:2], *batches, _REDUCE_BLOCK)
+        launches.append(_launch("reduce", arguments, programs, _REDUCE_WARPS, 1, gpu))
+    return Steps(tuple(launches), 4 * splits * batch * m * n if partial else 0)
+
+
+class _Operands:
+    """Describes a product's operands, and notes which sizes must be whole vectors for their lines to be."""
+
+    def __init__(self, gemm: Gemm) -> None:
+        self.gemm = gemm
+        self.lines = dict.fromkeys("mnk", 1)  # the elements in a vector along each size
+
+    def matrix(self, slot: Slot, view: View, axes: str) -> Matrix:
+        near, per_vector = self._is_near(view, axes), ALIGNMENT_BYTES // view.dtype.size_bytes
+        strides: list[object] = [_integer(stride, near, per_vector) for stride in view.strides]
+        if 1 in view.strides:
+            along = int(view.strides[1] == 1)
+            strides[along], self.lines[axes[along]] = 1, max(self.lines[axes[along]], per_vector)
+        batch_strides = tuple(_integer(stride, near, per_vector) for stride in view.batch_strides)
+        return Matrix(_address(slot, view.dtype, view.aligned, near), strides[0], strides[1], batch_strides)
+
+    def vector(self, slot: Slot, view: View) -> Vector:
+        near = self._is_near(view, "mn")
+        batch_strides = tuple(_integer(stride, near) for stride in view.batch_strides)
+        stride = _integer(sum(view.strides), near)
+        return Vector(_address(slot, view.dtype, False, near), stride, batch_strides, view.strides[0] != 0)
+
+    def output(self) -> Output:
+        epilogue, function = self.gemm.epilogue, self.gemm.epilogue.activation
+        scales = {Slot.SCALE_X: epilogue.scale_x, Slot.SCALE_W: epilogue.scale_w, Slot.ALPHA: epilogue.alpha}
+        return Output(
+            self.matrix(Slot.OUT, self.gemm.out, "mn"),
+            _Argument(TritonParameter("u64"), Pointer(Slot.SCALARS)) if epilogue.scalars else None,
+            tuple(self.vector(slot, view) for slot, view in scales.items() if view),
+            self.vector(Slot.BIAS, epilogue.bias) if epilogue.bias else None,
+            self.vector(Slot.BETA, epilogue.beta) if epilogue.beta else None,
+            self.matrix(Slot.C, epilogue.c, "mn") if epilogue.c else None,
+            Activation(*map(_float, (function.threshold, function.bound, function.scale))) if function else None,
+            epilogue != Epilogue(),
+        )
+
+    def _is_near(self, view: View, axes: str) -> bool:
+        """Whether 32 bits reach every byte."""
+        sizes = (*(getattr(self.gemm.problem, axis) for axis in axes), *self.gemm.batch_shape)
+        strides = (*view.strides, *view.batch_strides)
+        last = sum(max(size - 1, 1) * stride for size, stride in zip(sizes, strides, strict=True))
+        return (last + 1) * view.dtype.size_bytes <= _NEAR_BYTES
+
+
+def _address(operand: int, dtype: DType, aligned: bool, near: bool) -> _Argument:
+    return _Argument(TritonParameter(f"*{TYPES[dtype]}", ALIGNMENT_BYTES if aligned else 1, near), Pointer(operand))
+
+
+def _integer(value: int, near: bool = True, multiple: int = 1) -> _Argument:
+    """The compiler learns of `multiple` if the value is one."""
+    parameter = TritonParameter("i32" if near else "i64", 1 if value % multiple else multiple)
+    return _Argument(parameter, value.to_bytes(4 if near else 8, "little"))
+
+
+def _float(value: float) -> _Argument:
+    try:
+        return _Argument(TritonParameter("fp32"), struct.pack("<f", value))
+    except OverflowError:
+        return _float(math.copysign(math.inf, value))
+
+
+def _launch(entry: str, arguments: tuple[Any, ...], programs: int, warps: int, stages: int, gpu: Gpu) -> Launch:
+    options = {"num_warps": warps, "num_stages": stages}
+    if gpu.vendor == "amd":
+        options["matrix_instr_nonkdim"] = menu.INSTRUCTION_ROWS
+    text, parameters = device_code("triton/gemm.py"), _parameters(arguments)
+    source = TritonSource(entry, text, module=_MODULE, arguments=parameters, options=tuple(options.items()))
+    return Launch(source, (programs, 1, 1), warps * gpu.warp_size, tuple(_values(arguments)))
+
+
+def _parameters(tree: Any) -> Any:
+    if isinstance(tree, tuple):
+        return getattr(tree, "_make", tuple)(map(_parameters, tree))
+    return tree.parameter if isinstance(tree, _Argument) else tree
+
+
+def _values(tree: Any) -> Iterator[Pointer | bytes]:
+    if isinstance(tree, _Argument):
+        yield tree.value
+    elif isinstance(tree, tuple):
+        for branch in tree:
+            yield from _values(branch)

@@ -1,0 +1,172 @@
+"""The device code of the Triton family. Only the compiler imports it.
+
+An operand is a `Matrix` or a `Vector` of arguments.py, or None if the product has none. Its strides are 32-bit where
+every offset fits, and else 64-bit, which makes the offsets so too.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def product(
+    x, w, partial, output, ACTIVATION: tl.constexpr, m, n, k, batch_shape, batch, splits, steps_per_split, group_m,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, WHOLE_STEPS: tl.constexpr,
+    PRECISION: tl.constexpr, IMPRECISE_K: tl.constexpr, CHIPLETS: tl.constexpr, LOOPS: tl.constexpr,
+):  # fmt: skip
+    """Finishes each tile into `output`, or leaves each split's sums in `partial` for `reduce`."""
+    tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
+    tiles = tiles_m * tiles_n
+    first = _chiplet_order(tl.program_id(0), tl.num_programs(0), CHIPLETS)
+    # Without LOOPS this runs once, and the compiler sees that it does.
+    for turn in range(tl.cdiv(batch * splits * tiles - first, tl.num_programs(0)) if LOOPS else 1):
+        job = first + turn * tl.num_programs(0)
+        item, split = job // tiles // splits, job // tiles % splits
+        tile_m, tile_n = _grouped(job % tiles, tiles_m, tiles_n, group_m)
+        rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+        columns = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+
+        first_step = split * steps_per_split
+        depth = first_step * BLOCK_K + tl.arange(0, BLOCK_K)
+        x_tile = _start(x, batch_shape, item) + (rows[:, None] * x.row_stride + depth[None, :] * x.column_stride)
+        w_tile = _start(w, batch_shape, item) + (columns[None, :] * w.row_stride + depth[:, None] * w.column_stride)
+        sums = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if x.address.dtype.element_ty == tl.int8 else tl.float32)
+        for step in range(min(steps_per_split, tl.cdiv(k, BLOCK_K) - first_step)):
+            x_inside, w_inside = rows[:, None] < m, columns[None, :] < n
+            if not WHOLE_STEPS:
+                inside = depth < k - step * BLOCK_K
+                x_inside, w_inside = x_inside & inside[None, :], w_inside & inside[:, None]
+            a, b = tl.load(x_tile, x_inside, 0.0), tl.load(w_tile, w_inside, 0.0)
+            sums = tl.dot(
+                a, b, sums, input_precision=PRECISION, max_num_imprecise_acc=IMPRECISE_K, out_dtype=sums.dtype
+            )
+            x_tile += BLOCK_K * x.column_stride
+            w_tile += BLOCK_K * w.column_stride
+
+        if partial is None:
+            _finish(sums, output, rows[:, None], columns[None, :], m, n, batch_shape, item, ACTIVATION)
+        else:
+            places = (job // tiles * m + rows[:, None]) * n + columns[None, :]
+            tl.store(partial + places, sums, (rows[:, None] < m) & (columns[None, :] < n))
+
+
+@triton.jit
+def reduce(partial, output, ACTIVATION: tl.constexpr, m, n, batch_shape, batch, splits, BLOCK: tl.constexpr):
+    """Adds the splits' sums, always in the same order, and finishes them."""
+    blocks = tl.cdiv(m * n, BLOCK)
+    for job in range(tl.program_id(0), batch * blocks, tl.num_programs(0)):
+        item = job // blocks
+        places = job % blocks * BLOCK + tl.arange(0, BLOCK)
+        sums = tl.zeros((BLOCK,), partial.dtype.element_ty)
+        for split in tl.range(splits, loop_unroll_factor=4):
+            sums += tl.load(partial + (item * splits + split) * m * n + places, places < m * n)
+        _finish(sums, output, places // n, places % n, m, n, batch_shape, item, ACTIVATION)
+
+
+@triton.jit
+def _chiplet_order(program, programs, CHIPLETS: tl.constexpr):
+    """The card deals programs to its chiplets in turn. This numbers them so that each chiplet has a run of them."""
+    chiplet = program % CHIPLETS
+    return chiplet * (programs // CHIPLETS) + min(chiplet, programs % CHIPLETS) + program // CHIPLETS
+
+
+@triton.jit
+def _grouped(tile, tiles_m, tiles_n, group_m):
+    """Tiles run down a band of `group_m` rows of tiles, and then across it."""
+    top = tile // (group_m * tiles_n) * group_m
+    height = min(tiles_m - top, group_m)
+    place = tile - top * tiles_n
+    return top + place % height, place // height
+
+
+@triton.jit
+def _start(operand, batch_shape, item):
+    """The address of a batch's item."""
+    address = operand.address
+    for dim in tl.static_range(len(batch_shape) - 1, -1, -1):
+        address += item % batch_shape[dim] * operand.batch_strides[dim]
+        item //= batch_shape[dim]
+    return address
+
+
+@triton.jit
+def _finish(sums, output, rows, columns, m, n, batch_shape, item, ACTIVATION: tl.constexpr):
+    """Stores activation(scale * sums + bias + beta * c). `rows` and `columns` broadcast against `sums`."""
+    out = output.out
+    inside = (rows < m) & (columns < n)
+    real: tl.constexpr = tl.float64 if out.address.dtype.element_ty == tl.int32 else tl.float32
+    value = sums
+    if output.FUSED or sums.dtype != out.address.dtype.element_ty:
+        value = sums.to(real)
+        if output.scalars is not None:
+            value *= _half(output.scalars, 0).to(real)
+        for index in tl.static_range(len(output.scales)):
+            value *= _vector(output.scales[index], rows, columns, m, n, batch_shape, item).to(real)
+        if output.bias is not None:
+            value += _vector(output.bias, rows, columns, m, n, batch_shape, item).to(real)
+        if output.c is not None:
+            beta = tl.full((), 1, real)
+            if output.scalars is not None:
+                beta *= _half(output.scalars, 1).to(real)
+            if output.beta is not None:
+                beta *= _vector(output.beta, rows, columns, m, n, batch_shape, item).to(real)
+            c = _start(output.c, batch_shape, item) + (rows * output.c.row_stride + columns * output.c.column_stride)
+            value = tl.where(beta != 0, value + beta * _widened(tl.load(c, inside)).to(real), value)
+        if ACTIVATION is not None:
+            value = _activated(value, output.activation, ACTIVATION)
+        value = _narrowed(value, out.address.dtype.element_ty)
+    tl.store(_start(out, batch_shape, item) + (rows * out.row_stride + columns * out.column_stride), value, inside)
+
+
+@triton.jit
+def _half(word, INDEX: tl.constexpr):
+    return (word >> 32 * INDEX).to(tl.uint32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _vector(vector, rows, columns, m, n, batch_shape, item):
+    places = rows if vector.BY_ROW else columns
+    address = _start(vector, batch_shape, item) + places * vector.stride
+    return _widened(tl.load(address, places < (m if vector.BY_ROW else n)))
+
+
+@triton.jit
+def _widened(elements):
+    """Triton has no cast from FP8 to fp64."""
+    return elements if elements.dtype.is_int() else elements.to(tl.float32)
+
+
+@triton.jit
+def _activated(value, activation, NAME: tl.constexpr):
+    if NAME == "relu":
+        value = tl.where(value <= activation.threshold, 0, tl.where(value > activation.bound, activation.bound, value))
+    elif NAME != "identity":
+        x = value.to(tl.float32)
+        if NAME == "gelu":
+            x = tl.where(x < -14, -14, x)  # so that -inf gives 0
+            value = (0.5 * x * (1 + tl.erf(0.7071067812 * x))).to(value.dtype)
+        else:
+            slope = 1.5957691216 * (1 + 0.044715 * x * x) if NAME == "gelu_tanh" else 1.0
+            value = (x / (1 + tl.exp(-slope * x))).to(value.dtype)  # tanh u = 2 sigmoid(2u) - 1
+    return value * activation.scale
+
+
+@triton.jit
+def _narrowed(value, dtype: tl.constexpr):
+    """Rounds to the nearest, ties to even. Integers and FP8 saturate, and an integer has 0 for NaN."""
+    if dtype.is_int():
+        value = _clamped(tl.where(value == value, value, 0), dtype.get_int_min_value(), dtype.get_int_max_value())
+        # At this size a float's last place is 1, so adding it rounds. A plain cast would truncate.
+        large = tl.full((), 1.5 * 2**value.dtype.fp_mantissa_width, value.dtype)
+        value = value + large - large
+    elif dtype.is_fp8():
+        largest: tl.constexpr = 448 if dtype.is_fp8e4nv() else 57344
+        value = _clamped(value, -largest, largest)
+    return value.to(dtype)
+
+
+@triton.jit
+def _clamped(value, LEAST: tl.constexpr, MOST: tl.constexpr):
+    """NaN stays."""
+    least, most = tl.full((), LEAST, value.dtype), tl.full((), MOST, value.dtype)
+    return tl.where(value < least, least, tl.where(value > most, most, value))

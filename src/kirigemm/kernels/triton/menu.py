@@ -1,0 +1,100 @@
+"""What the Triton family runs, and the configs that it offers the model."""
+
+import dataclasses
+import itertools
+
+from kirigemm import dtypes
+from kirigemm.dtypes import DType
+from kirigemm.hardware import Gpu
+from kirigemm.kernels.tiled import Tiled
+from kirigemm.kernels.triton import resources
+from kirigemm.kernels.triton.config import TritonConfig
+from kirigemm.problem import Kind, Limits
+
+# On AMD cards every tile uses the 16x16 instructions, so tiles of one depth all add in the same order.
+INSTRUCTION_ROWS = 16
+
+_FNUZ = (dtypes.E4M3_FNUZ, dtypes.E5M2_FNUZ)
+_SIDES = (16, 32, 64, 128, 256)
+_STEP_BYTES = (64, 128, 256, 512)  # along k
+_INVARIANT_STEP_BYTES = 128
+_SPLITS = (2, 4, 8, 16)
+_MOST_SUMS = 128  # of a thread
+_MOST_SPLIT_OUTPUTS = 128 * 128  # of a tile; a smaller tile fills the card more cheaply than splitting a larger one
+
+
+def refusal(kind: Kind, gpu: Gpu) -> str | None:
+    if kind.sparse:
+        return "The Triton family, which serves AMD cards, multiplies dense matrices only."
+    if kind.scale_block:
+        return "The Triton family does not apply block scales."
+    if not {kind.x, kind.w} <= {*dtypes.INPUTS, *_FNUZ} or kind.out not in dtypes.OUTPUTS:
+        return f"The Triton family does not multiply {kind.x} by {kind.w} into {kind.out}."
+    if not gpu.flops_per_cycle(kind.x):
+        return f"{gpu.title} ({gpu.arch}) does not multiply {kind.x}."
+    return next(filter(None, (type_refusal(dtype, gpu) for dtype in kind[:3])), None)
+
+
+def type_refusal(dtype: DType, gpu: Gpu) -> str | None:
+    if gpu.vendor == "nvidia" and dtype in (*_FNUZ, dtypes.E4M3) and not is_native(dtype, gpu):
+        return f"Triton has no {dtype} on {gpu.title} ({gpu.arch})."
+    return None
+
+
+def is_native(dtype: DType, gpu: Gpu) -> bool:
+    return any(dtype in instruction.types for instruction in gpu.instructions)
+
+
+def layout_read(kind: Kind) -> str:
+    return kind.layout
+
+
+def config_refusal(config: TritonConfig, kind: Kind, gpu: Gpu) -> str | None:
+    """Why a config cannot run that kind of product on that card."""
+    if not all(16 <= side <= 1024 for side in (config.block_m, config.block_n, config.block_k)):
+        return "each side of a block must be from 16 to 1,024"
+    if config.num_warps * gpu.warp_size > gpu.max_threads_per_cta:
+        return f"a program has at most {gpu.max_threads_per_cta // gpu.warp_size} warps"
+    if (needed := _tiled(config, kind, gpu).smem_bytes) > gpu.smem_per_cta_bytes:
+        return f"it needs {needed:,} bytes of shared memory, and there are {gpu.smem_per_cta_bytes:,}"
+    if config.block_m * config.block_n > 4 * _MOST_SUMS * config.num_warps * gpu.warp_size:
+        return f"a thread would hold more than {4 * _MOST_SUMS} sums, which takes minutes to compile"
+    return resources.refusal(config, kind, gpu)
+
+
+def candidates(kind: Kind, gpu: Gpu, limits: Limits) -> dict[TritonConfig, Tiled]:
+    configs = []
+    for block_m, block_n in itertools.product(_SIDES, repeat=2):
+        depths = _depths(block_m, block_n, kind, gpu)
+        if limits.batch_invariant:
+            configs += [each for each in depths if each.block_k * kind.x.size_bytes == _INVARIANT_STEP_BYTES]
+            continue
+        configs += depths[-2:]
+        if block_m * block_n <= _MOST_SPLIT_OUTPUTS and block_m <= 2 * block_n:
+            configs += [dataclasses.replace(each, split_k=split) for each in depths[-1:] for split in _SPLITS]
+    configs = [dataclasses.replace(config, max_programs=limits.sm_budget) for config in configs]
+    found = {config: _tiled(config, kind, gpu) for config in configs}
+    if limits.batch_invariant and any(each.multiplier == "warpgroup" for each in found.values()):
+        return {config: each for config, each in found.items() if each.multiplier == "warpgroup"}
+    return found
+
+
+def _depths(block_m: int, block_n: int, kind: Kind, gpu: Gpu) -> list[TritonConfig]:
+    """A tile at each depth that neither spills nor fills the shared memory, shallowest first."""
+    outputs = block_m * block_n
+    warps = 8 if outputs > 128 * 128 else 4 if outputs >= 32 * 32 else 2
+    found = []
+    for step_bytes in _STEP_BYTES:
+        # AMD's loads pass through registers, so more stages gain little there.
+        for stages in (2,) if gpu.vendor == "amd" else (4, 3):
+            config = TritonConfig(block_m, block_n, step_bytes // kind.x.size_bytes, warps, stages)
+            fits = outputs <= _MOST_SUMS * warps * gpu.warp_size and not config_refusal(config, kind, gpu)
+            if fits and _tiled(config, kind, gpu).registers <= min(gpu.registers_per_thread, 256) * 1.1:
+                found.append(config)
+                break
+    return found
+
+
+def _tiled(config: TritonConfig, kind: Kind, gpu: Gpu) -> Tiled:
+    kernel = resources.tiled(config, kind, gpu, instruction_rows=INSTRUCTION_ROWS)
+    return kernel._replace(chiplet_order=gpu.chiplets > 1)
