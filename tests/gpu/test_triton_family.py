@@ -1,0 +1,101 @@
+"""The Triton family on a real card."""
+
+import itertools
+
+import numpy as np
+import pytest
+from support import triton_cases
+
+import kirigemm as kg
+from kirigemm import dtypes, runtime
+from kirigemm.bind import bind
+from kirigemm.kernels import triton
+
+pytestmark = pytest.mark.gpu
+pytest.importorskip("triton")
+torch = pytest.importorskip("torch")
+
+
+def _run(case: triton_cases.Case) -> None:
+    wanted, steps = triton_cases.expected(case), triton.launch(case.gemm, case.config, kg.gpu())
+    with runtime.Context(0) as context:
+        copies = {}
+
+        def place(buffer: np.ndarray) -> int:
+            if id(buffer) not in copies:
+                copies[id(buffer)] = (buffer, memory := runtime.Memory(context, buffer.nbytes))
+                memory.write(buffer)
+            return copies[id(buffer)][1].address
+
+        addresses = case.addresses(place, steps.workspace_bytes)
+        for launch in steps.launches:
+            bind(launch, 0)(0, *addresses)
+        for buffer, memory in copies.values():
+            buffer[:] = memory.read()
+    triton_cases.check(case, wanted)
+
+
+@pytest.mark.parametrize("seed", range(len(dtypes.INPUTS)))
+def test_products_over_the_whole_contract_are_right(seed):
+    outputs = dtypes.OUTPUTS[seed:] + dtypes.OUTPUTS[:seed]
+    for case in itertools.islice(triton_cases.cases(seed, dtypes.INPUTS, outputs), 7):
+        _run(case)
+
+
+def _integers(*shape: int, dtype=torch.bfloat16):
+    return torch.randint(-2, 3, shape, device="cuda").to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.int8])
+@pytest.mark.parametrize("m", [3, 300, 2500])
+def test_the_pick_is_right(dtype, m):
+    x, w = _integers(m, 1056, dtype=dtype), _integers(1000, 1056, dtype=dtype)
+    with kg.options(family="triton"):
+        y = kg.linear(x, w, out_dtype=torch.float32)
+    assert torch.equal(y.double(), x.double() @ w.double().T)
+
+
+def test_fp32_keeps_every_bit():
+    values = torch.arange(2116.0, device="cuda").view(46, 46) * 4097
+    assert torch.equal(kg.matmul(torch.eye(46, device="cuda"), values, config=kg.TritonConfig(64, 64, 32)), values)
+
+
+def test_fp8_sums_are_kept_in_fp32():
+    x, w = (torch.rand(128, 16384, device="cuda").to(torch.float8_e4m3fn) for _ in range(2))
+    y = kg.linear(x, w, out_dtype=torch.float32, config=kg.TritonConfig(128, 128, 128, 8, 3))
+    torch.testing.assert_close(y.double(), x.double() @ w.double().T, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("split_k", [1, 4])
+def test_nan_in_c_counts_for_nothing_where_beta_is_zero(split_k):
+    x, c = torch.ones(64, 256, device="cuda"), torch.full((64, 64), torch.nan, device="cuda")
+    beta = torch.arange(64.0, device="cuda") % 2
+    y = kg.linear(x, x, c=c, beta=beta, config=kg.TritonConfig(32, 32, 32, split_k=split_k))
+    assert (y[:, ::2] == 256).all()
+    assert y[:, 1::2].isnan().all()
+
+
+def test_offsets_reach_past_32_bits():
+    x, w, config = _integers(17000, 16), _integers(128256, 16), kg.TritonConfig(128, 128, 32)
+    y = kg.linear(x, w, config=config)
+    assert torch.equal(y[-100:], x[-100:] @ w.T)
+    tail = _integers(16, 64)
+    assert torch.equal(kg.linear(y[:, -64:], tail, config=config)[-100:], y[-100:, -64:] @ tail.T)
+
+
+def test_a_split_gives_the_same_bits_in_a_graph_and_out():
+    x, w = (torch.randn(rows, 7168, device="cuda").bfloat16() for rows in (4, 384))
+    config, graph = kg.TritonConfig(16, 32, 128, split_k=8), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = kg.linear(x, w, config=config)
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(y, kg.linear(x, w, config=config))
+
+
+def test_a_row_does_not_depend_on_the_others_when_asked():
+    x, w = (torch.randn(4096, 1024, device="cuda").bfloat16() for _ in range(2))
+    with kg.options(family="triton", batch_invariant=True):
+        rows = [kg.linear(x[:m], w, out_dtype=torch.float32)[0] for m in (1, 200, 4096)]
+    assert all(torch.equal(row, rows[0]) for row in rows)
