@@ -1,15 +1,10 @@
 // The inline PTX of the Hopper kernels, one instruction to a function. Shared memory is addressed by 32-bit offsets.
 
-using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
-using i64 = long long;
+#include "numbers.cuh"
 
 struct alignas(64) TensorMap {
     u64 opaque[16];
 };
-
-#define INLINE __device__ __forceinline__
 
 // ---- Threads, clusters and grids
 
@@ -103,19 +98,25 @@ INLINE u32 load_shared_u32(u32 address) {
     return value;
 }
 
-INLINE void load_peer(float (&values)[4], u32 address) {
-    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
+// These three move sums, which are floats or integers.
+template <typename Word> INLINE void load_peer(Word (&values)[4], u32 address) {
+    u32 bits[4];
+    asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3])
                  : "r"(address)
                  : "memory");
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) values[i] = __builtin_bit_cast(Word, bits[i]);
 }
 
-INLINE void store_shared(u32 address, float value) {
-    asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+template <typename Word> INLINE void store_shared(u32 address, Word value) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(__builtin_bit_cast(u32, value)) : "memory");
 }
 
-INLINE void store_shared(u32 address, float first, float second) {
-    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second) : "memory");
+template <typename Word> INLINE void store_shared(u32 address, Word first, Word second) {
+    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(__builtin_bit_cast(u32, first)),
+                 "r"(__builtin_bit_cast(u32, second))
+                 : "memory");
 }
 
 INLINE void store_shared_if(bool condition, u32 address, u32 value) {
@@ -152,6 +153,10 @@ INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.clu
 
 INLINE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+INLINE void barrier_arrive(u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 // The barrier may be in any CTA of the cluster.
@@ -202,9 +207,9 @@ INLINE void tma_load(u32 to, u32 barrier, bool to_pair, const TensorMap& map, Co
                      : "memory");
 }
 
-INLINE void tma_store(const TensorMap& map, u32 inner, u32 outer, u32 from) {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
-                 "r"(inner), "r"(outer), "r"(from)
+INLINE void tma_store(const TensorMap& map, Coordinates at, u32 from) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+                 "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(from)
                  : "memory");
 }
 
@@ -226,25 +231,15 @@ template <u32 PENDING> INLINE void wgmma_wait() {
 
 // Keeps the compiler from moving a use of an accumulator across a wait.
 INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+INLINE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-// Describes a k-major matrix whose rows are ROW_BYTES long and swizzled at that width. `address16` is its offset in
-// this CTA's shared memory, in units of 16 bytes.
-template <u32 ROW_BYTES> INLINE u64 matrix_descriptor(u32 address16) {
-    constexpr u64 swizzle = ROW_BYTES == 128 ? 1 : 2;
-    constexpr u64 eight_rows16 = 8 * ROW_BYTES / 16;
-    return swizzle << 62 | eight_rows16 << 32 | address16;
-}
-
-// ---- Conversions, to nearest even, with `low` in the low half
-
-INLINE u32 pack_bf16(float low, float high) {
-    u32 pair;
-    asm volatile("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-    return pair;
-}
-
-INLINE u32 pack_f16(float low, float high) {
-    u32 pair;
-    asm volatile("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-    return pair;
+// Describes a matrix whose lines are LINE_BYTES long and swizzled at that width. Lines run along k, or across it if
+// TRANSPOSED; such a matrix is boxes of 64 lines. `address16` is its offset in this CTA's shared memory, in units of
+// 16 bytes.
+template <u32 LINE_BYTES, bool TRANSPOSED> INLINE u64 matrix_descriptor(u32 address16) {
+    constexpr u64 swizzle = LINE_BYTES == 128 ? 1 : LINE_BYTES == 64 ? 2 : LINE_BYTES == 32 ? 3 : 0;
+    constexpr u64 eight_lines16 = 8 * LINE_BYTES / 16;
+    // With no swizzle there is one box, and this field takes over the step to the next eight lines.
+    constexpr u32 box16 = !TRANSPOSED ? 0 : swizzle ? 8 * eight_lines16 : eight_lines16;
+    return swizzle << 62 | eight_lines16 << 32 | (address16 + (box16 << 16));
 }

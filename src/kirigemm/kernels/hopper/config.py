@@ -1,9 +1,12 @@
 """The free choices of a Hopper launch."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 
 from kirigemm.errors import InputError, InputTypeError, unknown_name
+from kirigemm.kernels.epilogue import PLAIN, Fusion
 from kirigemm.kernels.hopper.tile import SMEM_LIMIT_BYTES, Tile, menu
+from kirigemm.problem import Kind
 
 MAX_SPLIT_K = 16  # the largest cluster
 MULTICASTS = ("none", "x", "w")
@@ -66,17 +69,18 @@ def unchecked_config(**fields: object) -> Config:
     return config
 
 
-def tile_of(config: Config, sparse: bool) -> Tile:
+def tile_of(config: Config, kind: Kind, fusion: Fusion = PLAIN) -> Tile:
     """The kernel that runs `config`, or an error that says why there is none."""
-    if sparse and not config.swap:
+    if kind.sparse and not config.swap:
         raise InputError("A sparse product needs a config with swap=True: only wgmma's A operand can be sparse.")
     size = (config.tile_n, config.tile_m) if config.swap else (config.tile_m, config.tile_n)
-    tile = menu(sparse).get(size)
+    tiles = menu(kind, config.swap)
+    tile = tiles.get(size)
     if tile is None:
-        known = ", ".join(f"{b}x{a}" if config.swap else f"{a}x{b}" for a, b in menu(sparse))
-        kind = "sparse" if sparse else "dense"
+        known = ", ".join(f"{b}x{a}" if config.swap else f"{a}x{b}" for a, b in tiles)
         raise InputError(
-            f"The {kind} menu has no {config.tile_m}x{config.tile_n} tile with swap={config.swap}. It has {known}."
+            f"The {'sparse' if kind.sparse else 'dense'} menu for {kind.x} has no {config.tile_m}x{config.tile_n} tile "
+            f"with swap={config.swap}. It has {known}."
         )
     name, sharing = f"A {config.tile_m}x{config.tile_n} tile", config.ctas_per_sm
     if sharing > tile.max_ctas_per_sm:
@@ -86,4 +90,9 @@ def tile_of(config: Config, sparse: bool) -> Tile:
             f"{name} takes 2 to {tile.max_stages(sharing)} stages, not {config.stages}: "
             f"at {sharing} to an SM, a CTA has {SMEM_LIMIT_BYTES[sharing] // 1024} KiB of shared memory."
         )
-    return tile
+    return tile if fusion == PLAIN else _fused(tile, fusion)
+
+
+@functools.cache
+def _fused(tile: Tile, fusion: Fusion) -> Tile:
+    return replace(tile, fusion=fusion)

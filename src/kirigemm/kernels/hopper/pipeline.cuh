@@ -57,3 +57,31 @@ struct Releaser {
         barrier_arrive_if(active && condition, empty_barrier(smem, slot));
     }
 };
+
+// The epilogue's tables pass from the warp that fills them to the consumers as one more slot would, once for a tile.
+struct TableSlot {
+    Tables<TILE_A, TILE_B>& tables;
+    u32 smem, parity = 0;
+
+    static __device__ void initialise(u32 smem) {
+        if (TABLES && threadIdx.x == 0) {
+            barrier_init(full_barrier(smem, MAX_STAGES), 32);
+            barrier_init(empty_barrier(smem, MAX_STAGES), CONSUMER_THREADS);
+        }
+    }
+
+    __device__ __forceinline__ void fill(const Params& p, const Epilogue& epilogue, Corner corner) {
+        barrier_wait(empty_barrier(smem, MAX_STAGES), parity ^= 1);
+        tables.fill<32>(epilogue, threadIdx.x % 32, p.batches, corner.batch, corner.a, corner.b);
+        barrier_arrive(full_barrier(smem, MAX_STAGES));
+    }
+
+    __device__ void wait_until_full() const {
+        if constexpr (TABLES > 0) barrier_wait(full_barrier(smem, MAX_STAGES), parity);
+    }
+
+    __device__ void release() {
+        if constexpr (TABLES > 0) barrier_arrive(empty_barrier(smem, MAX_STAGES));
+        parity ^= 1;
+    }
+};

@@ -9,7 +9,7 @@ constexpr u32 CONSUMER_WARPS = 4 * WARPGROUPS;
 constexpr u32 CONSUMER_THREADS = 128 * WARPGROUPS;
 
 struct Corner {
-    u32 a, b;
+    u32 a, b, batch;
 };
 
 struct Steps {
@@ -19,6 +19,8 @@ struct Steps {
 // Units are numbered in bands of `group` along B, so that those running together share rows in L2. Every other band
 // runs backwards along A, and so starts on the rows that the last one left there.
 INLINE Corner corner_of(const Params& p, u32 unit) {
+    u32 batch = 0;
+    if (unit >= p.units_a * p.units_b) batch = unit / (p.units_a * p.units_b), unit %= p.units_a * p.units_b;
     const u32 band = unit / (p.group * p.units_a), within = unit % (p.group * p.units_a);
     const u32 width = min(p.group, p.units_b - band * p.group);
     u32 a = within / width, b = band * p.group + within % width;
@@ -26,8 +28,9 @@ INLINE Corner corner_of(const Params& p, u32 unit) {
     if (p.share == SHARE_B) a = 2 * a + cluster_rank();
     if (p.share == SHARE_A) b = 2 * b + cluster_rank();
     // TMA takes several times longer over a row that is out of bounds than over a real one. So an edge tile moves back
-    // inside the matrix, and writes some of its neighbour's results again, with the same bits.
-    return {min(a * TILE_A, p.last_corner_a), min(b * TILE_B, p.last_corner_b)};
+    // inside the matrix, and writes some of its neighbour's results again, with the same bits. The host turns
+    // this off when there is a c, which may be the output.
+    return {min(a * TILE_A, p.last_corner_a), min(b * TILE_B, p.last_corner_b), batch};
 }
 
 // Only the last step of k can fall short.

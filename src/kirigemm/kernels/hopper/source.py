@@ -3,53 +3,66 @@
 import functools
 import hashlib
 import re
-import struct
+from collections.abc import Iterable
 
-from kirigemm.dtypes import BF16, DType
-from kirigemm.kernels.hopper.tile import BARRIER_BYTES, BLOCK_K, COMPRESSED_ROW_BYTES, SLAB_ROWS, Tile
+from kirigemm import dtypes
+from kirigemm.kernels import epilogue
+from kirigemm.kernels.gemm import MAX_BATCH_DIMS
+from kirigemm.kernels.hopper.tile import (
+    COMPRESSED_ROW_BYTES,
+    MAX_STAGES,
+    SLAB_ROWS,
+    TABLES_OFFSET_BYTES,
+    Tile,
+    promotes,
+)
 from kirigemm.kernels.sparsify import layout
+from kirigemm.kernels.structs import Struct
 from kirigemm.launch import Source, device_code
 
-# The kernel's `Params`, widest first so that nothing is padded.
-_PARAMS = {
-    "stride_inner": "i64",  # of the output, in elements
-    "stride_outer": "i64",
-    "size_inner": "u32",
-    "size_outer": "u32",
-    "a_is_inner": "u32",
-    "out_aligned": "u32",  # TMA and 8-byte stores can write the output
-    "weights_on_a": "u32",
-    "units": "u32",
-    "units_a": "u32",
-    "units_b": "u32",
-    "group": "u32",
-    "last_corner_a": "u32",
-    "last_corner_b": "u32",
-    "box_bytes_a": "u32",
-    "box_bytes_b": "u32",
-    "blocks": "u32",  # along the whole of k
-    "steps": "u32",  # the stages that those blocks fill
-    "stages": "u32",
-    "split": "u32",
-    "share": "u32",
-    "prefetch_blocks": "u32",
-    "stream_weights": "u32",  # each weight is read once, so L2 should not keep it
-}
-_PACKER = struct.Struct("<" + "".join({"i64": "q", "u32": "I"}[kind] for kind in _PARAMS.values()))
-
-
-def pack_params(**values: int) -> bytes:
-    packed = _PACKER.pack(*(values[name] for name in _PARAMS))
-    return packed + bytes(-len(packed) % 8)
+PARAMS = Struct(
+    "Params",
+    stride_inner="i64",  # of the output, in elements
+    stride_outer="i64",
+    size_inner="u32",
+    size_outer="u32",
+    a_is_inner="u32",
+    out_aligned="u32",  # every line of the output is a whole number of aligned 16-byte pieces
+    weights_on_a="u32",
+    units="u32",  # of the whole batch
+    units_a="u32",
+    units_b="u32",
+    group="u32",
+    last_corner_a="u32",
+    last_corner_b="u32",
+    block_bytes_a="u32",  # that TMA moves for a block of k
+    block_bytes_b="u32",
+    blocks="u32",  # along the whole of k
+    steps="u32",  # the stages that those blocks fill
+    stages="u32",
+    split="u32",
+    share="u32",
+    prefetch_blocks="u32",
+    stream_weights="u32",  # each weight is read once, so L2 should not keep it
+    batches=epilogue.BATCHES,
+    a_planes=("u32", MAX_BATCH_DIMS),  # batch strides, in the third coordinate of each map
+    b_planes=("u32", MAX_BATCH_DIMS),
+    out_planes=("u32", MAX_BATCH_DIMS),
+    out_batches=("i64", MAX_BATCH_DIMS),  # the same in elements
+)
 
 
 @functools.cache
-def source(tile: Tile, dtype: DType) -> Source:
-    entry = f"kirigemm_{'sparse' if tile.sparse else 'dense'}_{dtype.name}_{tile.rows}x{tile.columns}"
+def source(tile: Tile) -> Source:
+    kind, entry = tile.kind, f"kirigemm_{tile}"
     constants = {
         "TILE_A": tile.rows,
         "TILE_B": tile.columns,
-        "SPARSE": tile.sparse,
+        "PROMOTES": promotes(kind),
+        "A_TRANSPOSED": tile.transposed[0],
+        "B_TRANSPOSED": tile.transposed[1],
+        "A_LINE_BYTES": tile.line_bytes[0],
+        "B_LINE_BYTES": tile.line_bytes[1],
         "WARPGROUPS": tile.warpgroups,
         "SLABS": tile.slabs,
         "THREADS": tile.threads,
@@ -59,14 +72,19 @@ def source(tile: Tile, dtype: DType) -> Source:
         "SLAB_ROWS": SLAB_ROWS,
         "SLAB_BYTES": tile.slab_bytes,
         "METADATA_OFFSET": layout.VALUES_BYTES,
-        "COMPRESSED_ROWS_PER_SLAB": 4608 // COMPRESSED_ROW_BYTES,
-        "BLOCK_K": BLOCK_K,
+        "PLANES": layout.planes(kind.w),
+        "PLANE_BYTES": layout.PLANE_BYTES,
+        "COMPRESSED_ROWS_PER_SLAB": tile.slab_bytes // COMPRESSED_ROW_BYTES,
+        "BLOCK_K": tile.block_k,
         "BLOCKS": tile.blocks,
         "A_BYTES": tile.a_bytes,
         "B_BYTES": tile.b_bytes,
         "STAGE_BYTES": tile.stage_bytes,
+        "MAX_STAGES": MAX_STAGES,
+        "BUFFERED": tile.buffered,
         "DEFER_STORES": tile.defers_stores,
-        "STAGING_OFFSET": BARRIER_BYTES,
+        "TABLES_OFFSET": TABLES_OFFSET_BYTES,
+        "STAGING_OFFSET": tile.buffers_offset_bytes,
         "RING_OFFSET": tile.ring_offset_bytes,
         "ROUND": tile.round_columns,
         "BUFFERS": tile.buffers,
@@ -76,36 +94,40 @@ def source(tile: Tile, dtype: DType) -> Source:
     }
     lines = [
         device_code("ptx.cuh"),
+        epilogue.text(kind, tile.fusion),
         f"#define ENTRY {entry}",
+        f"#define SPARSE {kind.sparse:d}",
+        f"#define ROUNDS_TO_TF32 {kind.x is dtypes.TF32:d}",
         *(f"constexpr u32 {name} = {value:d};" for name, value in constants.items()),
-        "struct Params {",
-        *(f"    {kind} {name};" for name, kind in _PARAMS.items()),
-        "};",
-        f"INLINE u32 pack(float low, float high) {{ return pack_{dtype.ptx_name}(low, high); }}",
-        _wgmma(tile, dtype),
+        PARAMS.declaration,
+        _wgmma(tile),
         device_code("hopper/gemm.cu"),
     ]
     return Source(entry, "\n".join(lines), "sm_90a")
 
 
-def kernel_hash(tile: Tile) -> str:
-    """Names the code that a timing was taken on. Comments and spacing do not count."""
-    code = re.sub(r"//.*|\s", "", source(tile, BF16).text)
-    return hashlib.sha256(code.encode()).hexdigest()[:12]
+def code_hash(tiles: Iterable[Tile]) -> str:
+    """Names the code that timings were taken on. Comments and spacing do not count."""
+    texts = sorted({re.sub(r"//.*|\s", "", source(tile).text) for tile in tiles})
+    return hashlib.sha256("".join(texts).encode()).hexdigest()[:12]
 
 
-def _wgmma(tile: Tile, dtype: DType) -> str:
+def _wgmma(tile: Tile) -> str:
     """One slab by the tile's columns. SELECTOR says which half of the metadata a sparse instruction reads."""
-    count = tile.columns // 2
+    kind, count = tile.kind, tile.columns // 2
     a, b, metadata, selector, add = (f"%{count + i}" for i in range(5))
-    name = f"wgmma.mma_async{'.sp' if tile.sparse else ''}.sync.aligned.m64n{tile.columns}k{32 if tile.sparse else 16}"
-    operands = ["{" + ", ".join(f"%{i}" for i in range(count)) + "}", a, b]
-    if tile.sparse:
-        operands += [metadata, selector]
-    instruction = f"{name}.f32.{dtype.ptx_name}.{dtype.ptx_name} {', '.join(operands)}, add, 1, 1, 0, 0;"
-    outputs = ", ".join(f'"+f"(acc[{i}])' for i in range(count))
+    sum_type, constraint = ("s32", "r") if kind.x is dtypes.INT8 else ("f32", "f")
+    shape = f"m64n{tile.columns}k{tile.block_k // (2 if kind.sparse else 4)}"
+    name = ".".join((f"wgmma.mma_async{'.sp' * kind.sparse}.sync.aligned", shape, sum_type))
+    operands = ["{" + ", ".join(f"%{i}" for i in range(count)) + "}", a, b, *[metadata, selector] * kind.sparse, "add"]
+    if kind.x is not dtypes.INT8:
+        operands += ["1", "1"]  # the signs
+    if kind.x.bits == 16:
+        operands += [f"{transposed:d}" for transposed in tile.transposed]
+    instruction = f"{name}.{tile.types[0].ptx_name}.{tile.types[1].ptx_name} {', '.join(operands)};"
+    outputs = ", ".join(f'"+{constraint}"(acc[{i}])' for i in range(count))
     return f"""
-template <u32 SELECTOR> INLINE void wgmma(float (&acc)[{count}], u64 a, u64 b, u32 metadata, bool add) {{
+template <u32 SELECTOR> INLINE void wgmma(Sum (&acc)[{count}], u64 a, u64 b, u32 metadata, bool add) {{
     asm volatile("{{ .reg .pred add; setp.ne.u32 add, {add}, 0; {instruction} }}"
                  : {outputs}
                  : "l"(a), "l"(b), "r"(metadata), "n"(SELECTOR), "r"(u32(add)));

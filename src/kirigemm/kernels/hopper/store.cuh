@@ -1,27 +1,5 @@
-// From accumulators to the output.
-//
-// The output is seen as lines of elements: "inner" runs along a line and "outer" across lines. A_IS_INNER says which
-// operand's rows run along a line. In a warp's 16 rows of a slab, lane 4g + q holds accumulator i at
-// row g + 8 (i / 2 % 2) and column 8 (i / 4) + 2q + i % 2.
-
-using Accumulators = float[SLABS][TILE_B / 2];
-constexpr u32 ACCUMULATORS = SLABS * TILE_B / 2;
-
-INLINE float& accumulator(Accumulators& acc, u32 i) { return acc[i / (TILE_B / 2)][i % (TILE_B / 2)]; }
-INLINE u32 packed(Accumulators& acc, u32 pair) {
-    return pack(accumulator(acc, 2 * pair), accumulator(acc, 2 * pair + 1));
-}
-
-struct Output {
-    const TensorMap& map;  // valid only if `out_aligned`
-    u16* elements;
-};
-
-INLINE u16* element_at(const Params& p, const Output& out, u32 inner, u32 outer) {
-    return out.elements + inner * p.stride_inner + outer * p.stride_outer;
-}
-
-// ---- Whole tiles leave in rounds of one slab by ROUND columns, through swizzled buffers that the warpgroup owns.
+// The way out for elements of 16 bits: in rounds of one slab by ROUND columns, through swizzled buffers that the
+// warpgroup owns.
 
 constexpr u32 ROUNDS_PER_SLAB = TILE_B / ROUND, ROUNDS = SLABS * ROUNDS_PER_SLAB;
 constexpr u32 MATRICES = ROUND == 8 ? 2 : 4;  // of 8 x 8 elements, in one stmatrix
@@ -40,27 +18,24 @@ INLINE u32 first_matrix_line(bool a_is_inner) {
 }
 
 // A warpgroup's finished tile, on its way out. With DEFER_STORES it waits in registers, and leaves a round at a time
-// between the multiplies of the next tile. Without, it leaves straight from the accumulators.
+// between the multiplies of the next tile. Without, it leaves at once.
 struct TileWriter {
     const Params& p;
     const Output& out;
     const u32 smem, warpgroup;
-    u32 held[ACCUMULATORS / 2];
+    Pairs held;
     Corner corner;
     u32 next_round = ROUNDS, next_buffer = 0;
 
-    __device__ void take(Accumulators& acc, Corner tile) {
-        if constexpr (DEFER_STORES) {
-#pragma unroll
-            for (u32 i = 0; i < ACCUMULATORS / 2; ++i) held[i] = packed(acc, i);
-        }
+    __device__ __forceinline__ void take(const Accumulators& acc, Corner tile, TableSlot& slot) {
+        finish_tile(p, out.epilogue, slot, acc, tile, warpgroup, held);
         corner = tile;
         next_round = 0;
     }
 
     __device__ bool pending() const { return next_round < ROUNDS; }
 
-    __device__ __forceinline__ void store_round(Accumulators& acc) {
+    __device__ __forceinline__ void store_round() {
         const bool leader = threadIdx.x % 128 == 0;
         const u32 buffer = smem + STAGING_OFFSET + (warpgroup * BUFFERS + next_buffer) * BUFFER_BYTES;
         if (++next_buffer == BUFFERS) next_buffer = 0;
@@ -71,7 +46,7 @@ struct TileWriter {
         // compiler cannot fold back into an index.
 #pragma unroll
         for (u32 round = 0; round < ROUNDS; ++round)
-            if (round == opaque(next_round)) fill(line, round, acc);
+            if (round == opaque(next_round)) fill(line, round);
         fence_async_proxy();
         sync_warpgroup();
         if (!p.out_aligned) copy_out(buffer, next_round);
@@ -79,13 +54,13 @@ struct TileWriter {
         ++next_round;
     }
 
-    __device__ __forceinline__ void store_pending(Accumulators& acc) {
+    __device__ __forceinline__ void store_pending() {
 #pragma unroll 1
-        while (pending()) store_round(acc);
+        while (pending()) store_round();
     }
 
     // Nothing hides the last tile's stores. But the ring is now free, so no round has to wait for a buffer.
-    __device__ __forceinline__ void store_last_tile(Accumulators& acc) {
+    __device__ __forceinline__ void store_last_tile() {
         constexpr u32 BATCH = 4;  // rounds between barriers, one for each warp to send
         const u32 buffers = smem + RING_OFFSET + warpgroup * ROUNDS * BUFFER_BYTES;
         const u32 line = buffers + first_matrix_line(p.a_is_inner);
@@ -94,7 +69,7 @@ struct TileWriter {
         for (u32 first = 0; first < ROUNDS; first += BATCH) {
 #pragma unroll
             for (u32 round = first; round < first + BATCH; ++round)
-                if (round < ROUNDS) fill(line + round * BUFFER_BYTES, round, acc);
+                if (round < ROUNDS) fill(line + round * BUFFER_BYTES, round);
             fence_async_proxy();
             sync_warpgroup();
             const u32 own = first + threadIdx.x / 32 % 4;
@@ -108,22 +83,18 @@ struct TileWriter {
     __device__ void sync_warpgroup() const { sync_threads(2 + warpgroup, 128); }
 
     // A step across lines keeps the swizzle as it is; a step along a line passes through its exclusive or.
-    __device__ __forceinline__ void fill(u32 first_line, u32 round, Accumulators& acc) const {
+    __device__ __forceinline__ void fill(u32 first_line, u32 round) const {
 #pragma unroll
         for (u32 column = 0; column < ROUND; column += 4 * MATRICES) {
             const u32 line = p.a_is_inner ? first_line + column * SLAB_ROWS * 2 : first_line ^ column * 2;
             u32 words[MATRICES];
 #pragma unroll
-            for (u32 i = 0; i < MATRICES; ++i) {
-                const u32 pair = (round * ROUND + column) / 4 + i;
-                if constexpr (DEFER_STORES) words[i] = held[pair];
-                else words[i] = packed(acc, pair);
-            }
+            for (u32 i = 0; i < MATRICES; ++i) words[i] = held[(round * ROUND + column) / 4 + i];
             store_matrices<MATRICES>(line, words, p.a_is_inner);
         }
     }
 
-    __device__ Corner corner_of_round(u32 round) const {
+    __device__ Place corner_of_round(u32 round) const {
         return {corner.a + (warpgroup * SLABS + round / ROUNDS_PER_SLAB) * SLAB_ROWS,
                 corner.b + round % ROUNDS_PER_SLAB * ROUND};
     }
@@ -131,20 +102,29 @@ struct TileWriter {
     __device__ void send(u32 buffer, u32 round) const {
         const auto [a, b] = corner_of_round(round);
         const u32 inner = p.a_is_inner ? a : b, outer = p.a_is_inner ? b : a;
-        if (inner < p.size_inner && outer < p.size_outer) tma_store(out.map, inner, outer, buffer);
+        if (inner < p.size_inner && outer < p.size_outer)
+            tma_store(out.map, {inner, outer, batch_offset(p.batches, p.out_planes, corner.batch)}, buffer);
         tma_commit();  // even an empty group, since buffers are reused by counting groups
     }
 
-    // For an output whose address or strides TMA cannot take.
-    __device__ void copy_out(u32 buffer, u32 round) const {
+    // For an output whose address or strides TMA cannot take. A thread keeps its place along a line.
+    __device__ __forceinline__ void copy_out(u32 buffer, u32 round) const {
+        constexpr u32 EACH = SLAB_ROWS * ROUND / 128, AT_ONCE = EACH < 8 ? EACH : 8;
         const auto [a, b] = corner_of_round(round);
-        const u32 line = p.a_is_inner ? SLAB_ROWS : ROUND;
+        const u32 line = p.a_is_inner ? SLAB_ROWS : ROUND, step = p.a_is_inner ? 128 / SLAB_ROWS : 128 / ROUND;
+        const u32 thread = threadIdx.x % 128, inner = (p.a_is_inner ? a : b) + (thread & (line - 1));
+        const u32 outer = p.a_is_inner ? b + thread / SLAB_ROWS : a + thread / ROUND;
+        int lines_left = inner < p.size_inner ? p.size_outer - outer : 0;
+        OutputElement* to = out.at(p, corner.batch, inner, outer);
 #pragma unroll 1
-        for (u32 i = threadIdx.x % 128; i < SLAB_ROWS * ROUND; i += 128) {
-            const u32 along = i & (line - 1), across = p.a_is_inner ? i / SLAB_ROWS : i / ROUND;
-            const u32 inner = along + (p.a_is_inner ? a : b), outer = across + (p.a_is_inner ? b : a);
-            if (inner < p.size_inner && outer < p.size_outer)
-                *element_at(p, out, inner, outer) = load_shared_u16(buffer + swizzled(line, along, across));
+        for (u32 first = 0; first < EACH; first += AT_ONCE) {
+            u16 elements[AT_ONCE];
+#pragma unroll
+            for (u32 i = 0; i < AT_ONCE; ++i)
+                elements[i] = load_shared_u16(buffer + first * 256 + swizzled(line, thread + 128 * i, 0));
+#pragma unroll
+            for (u32 i = 0; i < AT_ONCE; ++i, lines_left -= step, to += step * p.stride_outer)
+                if (lines_left > 0) *to = elements[i];
         }
     }
 };

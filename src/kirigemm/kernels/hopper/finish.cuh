@@ -1,0 +1,79 @@
+// From accumulators to elements of the output, and the way out for those of 8 or 32 bits.
+//
+// The output is seen as lines of elements: "inner" runs along a line and "outer" across lines. `a_is_inner` says which
+// operand's rows run along a line. In a warp's 16 rows of a slab, lane 4g + q holds accumulator i at
+// row g + 8 (i / 2 % 2) and column 8 (i / 4) + 2q + i % 2.
+
+using Accumulators = Sum[SLABS][TILE_B / 2];
+
+// Accumulators 2i and 2i + 1, counted through the slabs, become pair i.
+constexpr u32 PAIRS_PER_SLAB = TILE_B / 4, PAIRS = SLABS * PAIRS_PER_SLAB;
+using Pairs = OutputPair[PAIRS];
+
+struct Place {
+    u32 a, b;
+};
+
+// Where in the tile a thread's first pair lies, and where each lies from there.
+INLINE Place first_place(u32 warpgroup) {
+    return {warpgroup * SLABS * SLAB_ROWS + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, threadIdx.x % 4 * 2};
+}
+
+INLINE Place place_of(u32 pair) {
+    return {pair / PAIRS_PER_SLAB * SLAB_ROWS + pair % 2 * 8, pair % PAIRS_PER_SLAB / 2 * 8};
+}
+
+struct Output {
+    const TensorMap& map;  // valid only if BUFFERED and `out_aligned`
+    OutputElement* elements;
+    const Epilogue& epilogue;
+
+    __device__ OutputElement* at(const Params& p, u32 batch, u32 inner, u32 outer) const {
+        return elements + batch_offset(p.batches, p.out_batches, batch) + inner * p.stride_inner + outer * p.stride_outer;
+    }
+};
+
+INLINE void finish_tile(const Params& p, const Epilogue& epilogue, TableSlot& slot, const Accumulators& acc,
+                        Corner corner, u32 warpgroup, Pairs& pairs) {
+    const Place first = first_place(warpgroup);
+    const CElement* c = epilogue.c_matrix(p.batches, corner.batch);
+    slot.wait_until_full();
+#pragma unroll
+    for (u32 pair = 0; pair < PAIRS; ++pair) {
+        const u32 a = first.a + place_of(pair).a, b = first.b + place_of(pair).b;
+        Real values[2];
+#pragma unroll
+        for (u32 i = 0; i < 2; ++i)
+            values[i] = epilogue.finish(acc[pair / PAIRS_PER_SLAB][pair % PAIRS_PER_SLAB * 2 + i], slot.tables.row(a),
+                                        slot.tables.column(b + i), epilogue.load_c(c, corner.a + a, corner.b + b + i));
+        pairs[pair] = narrow(values[0], values[1]);
+    }
+    slot.release();
+}
+
+// Straight from the registers. Of 32-bit elements, a warp writes whole sectors whichever operand is inner.
+INLINE void store_directly(const Params& p, const Output& out, const Pairs& pairs, Corner corner, u32 warpgroup) {
+    const Place first = first_place(warpgroup);
+    const u32 a = corner.a + first.a, b = corner.b + first.b;
+    const i64 stride_a = p.a_is_inner ? p.stride_inner : p.stride_outer;
+    const i64 stride_b = p.a_is_inner ? p.stride_outer : p.stride_inner;
+    const int rows_left = (p.a_is_inner ? p.size_inner : p.size_outer) - a;
+    const int columns_left = (p.a_is_inner ? p.size_outer : p.size_inner) - b;
+    OutputElement* const start = out.at(p, corner.batch, 0, 0) + a * stride_a + b * stride_b;
+    if (p.out_aligned && !p.a_is_inner) {
+#pragma unroll
+        for (u32 pair = 0; pair < PAIRS; ++pair) {
+            const auto [row, column] = place_of(pair);
+            if (int(row) < rows_left && int(column) < columns_left)
+                *reinterpret_cast<OutputPair*>(start + row * stride_a + column) = pairs[pair];
+        }
+    } else {
+#pragma unroll
+        for (u32 pair = 0; pair < PAIRS; ++pair) {
+            const auto [row, column] = place_of(pair);
+            OutputElement* const low = start + row * stride_a + column * stride_b;
+            if (int(row) < rows_left && int(column) < columns_left) *low = pairs[pair];
+            if (int(row) < rows_left && int(column) + 1 < columns_left) low[stride_b] = high_element(pairs[pair]);
+        }
+    }
+}
