@@ -12,8 +12,10 @@ from scipy.optimize import least_squares
 from kirigemm.bench import score
 from kirigemm.hardware import Gpu
 from kirigemm.hardware.hopper_constants import Constants
+from kirigemm.kernels.hopper.candidates import Shape
 from kirigemm.model.hopper.latency import model_for
 from kirigemm.model.timings import Timings
+from kirigemm.problem import Limits
 
 Vector = NDArray[np.float64]
 
@@ -38,13 +40,13 @@ class _Objective:
         self.start = np.log([getattr(gpu.constants, name) for name in self.names])
         self.problems, times_us = [], []
         for problem, by_config in measured.times_us.items():
-            sizes = (problem.m, problem.n, problem.k)
-            candidates = model_for(gpu, *sizes, problem.sparse).candidates
-            places = {score.identity(c): i for i, c in enumerate(candidates) if not c.rejection(*sizes, gpu)}
+            shape = Shape(problem.m, problem.n, problem.k, problem.batch)
+            candidates = model_for(gpu, problem.kind, shape).candidates
+            places = {score.identity(c): i for i, c in enumerate(candidates) if not c.rejection(shape, gpu, Limits())}
             timed = {places[key]: us for config, us in by_config.items() if (key := score.identity(config)) in places}
             best_us = min(timed.values(), default=0)
             if fast := {place: us for place, us in timed.items() if best_us > _LEAST_QUALITY * us}:
-                self.problems.append((sizes, problem.sparse, np.array(list(fast))))
+                self.problems.append((shape, problem.kind, np.array(list(fast))))
                 times_us.append(np.array(list(fast.values())))
         counts = [len(times) for times in times_us]
         self.firsts, self.owner = np.cumsum([0, *counts[:-1]]), np.repeat(np.arange(len(counts)), counts)
@@ -59,7 +61,7 @@ class _Objective:
     def residuals(self, logs: Vector) -> Vector:
         gpu = self.fitted_gpu(logs)
         rows = [
-            model_for(gpu, *sizes, sparse).prices(*sizes).latency_us[timed] for sizes, sparse, timed in self.problems
+            model_for(gpu, kind, shape).prices(shape).latency_us[timed] for shape, kind, timed in self.problems
         ]
         predicted = np.log(np.concatenate(rows, dtype=np.float64))
         error = predicted - self.measured

@@ -15,6 +15,12 @@ class Constants:
     tile_gap_us: float  # between the multiplies of two tiles
     round_stall_us: float  # what a round of stores takes from the multiplies; twice as much if it is not deferred
     round_us: float  # how long a round of stores itself takes
+    unaligned_ps_per_output: float  # more, for an output that is written element by element
+    direct_ps_per_output: float  # for an output of 8 or 32 bits, which leaves straight from the registers
+    swapped_direct_ps_per_output: float
+    promotion_cycles: float  # to wait for a run of FP8 multiplies
+    cycles_per_promoted_register: float  # to add it in fp32
+    promotion_stall_share: float  # of those additions, at one cycle each, the part that the tensor cores wait for
 
     # From L2 to the GPCs
     gpc_gb_per_s: float  # into one GPC, on a nearly idle card
@@ -44,6 +50,9 @@ class Constants:
     # The power limit
     dense_pj_per_flop: float  # the energy beyond what the card can spend at `clock_mhz`
     sparse_pj_per_flop: float
+    fp8_energy: float  # of an operation, beside one in 16 bits
+    int8_energy: float
+    tf32_energy: float
     l2_pj_per_byte: float
     throttle_onset_us: float  # a product this long feels half of it
 

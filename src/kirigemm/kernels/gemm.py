@@ -6,11 +6,13 @@ Every family takes its addresses in the order of `Slot`. It reads none that the 
 """
 
 import enum
+import math
 import struct
 from typing import NamedTuple
 
 from kirigemm.activation import Activation
 from kirigemm.dtypes import DType
+from kirigemm.kernels.sparsify.layout import compressed_shape
 from kirigemm.problem import Problem
 
 ALIGNMENT_BYTES = 16  # of the addresses and strides that TMA and cp.async take
@@ -78,3 +80,20 @@ class Gemm(NamedTuple):
 def scalars(alpha: float, beta: float) -> int:
     """The word for `Slot.SCALARS`."""
     return int.from_bytes(struct.pack("<2f", alpha, beta), "little")
+
+
+def packed(problem: Problem, epilogue: Epilogue = Epilogue()) -> Gemm:  # noqa: B008  (a tuple)
+    """The product of contiguous operands that lie as `problem.layout` says, with each input's lines aligned."""
+    m, n, k, kind, batched = problem.m, problem.n, problem.k, problem.kind, problem.batch > 1
+
+    def view(dtype: DType, rows: int, columns: int, row_major: bool, multiple: int) -> View:
+        lines, length = (rows, columns) if row_major else (columns, rows)
+        pitch = -(-length // multiple) * multiple
+        strides = (pitch, 1) if row_major else (1, pitch)
+        return View(dtype, (strides[0] * (rows > 1), strides[1] * (columns > 1)), (lines * pitch,) * batched)
+
+    multiple = ALIGNMENT_BYTES // kind.x.size_bytes
+    x, w = view(kind.x, m, k, kind.x_is_k_major, multiple), view(kind.w, n, k, kind.w_is_k_major, multiple)
+    if problem.sparse:
+        w = View(kind.w, (0, 0), (math.prod(compressed_shape(n, k, kind.w)),) * batched)
+    return Gemm(problem, x, w, view(kind.out, m, n, True, 1), (problem.batch,) * batched, epilogue)

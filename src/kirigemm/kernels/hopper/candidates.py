@@ -3,20 +3,32 @@
 import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from kirigemm.hardware import Gpu
 from kirigemm.kernels.hopper.config import Config, unchecked_config
-from kirigemm.kernels.hopper.tile import BLOCK_K, SLAB_ROWS, Tile, menu
+from kirigemm.kernels.hopper.tile import SLAB_ROWS, Tile, menu, promotes
+from kirigemm.problem import Kind, Limits
 
 _LOADS_AHEAD_US = 1.6  # about twice the latency of a busy DRAM
 _SPLITS = (2, 3, 4, 6, 8, 16)
 _MIN_MULTICAST_AREA = 64 * 64  # a smaller tile waits on DRAM or on barriers, never on L2
 
 
+class Shape(NamedTuple):
+    """None is 0."""
+
+    m: int
+    n: int
+    k: int
+    batch: int
+
+
 class Candidate:
     """A config but for its stages, grid and tile order, which follow from the shape."""
 
-    def __init__(self, tile: Tile, swap: bool, ctas_per_sm: int, split_k: int, multicast: str) -> None:
+    def __init__(self, tile: Tile, ctas_per_sm: int, split_k: int, multicast: str) -> None:
+        swap = tile.swap
         self.tile, self.swap, self.ctas_per_sm = tile, swap, ctas_per_sm
         self.split_k, self.multicast = split_k, multicast
         self.cluster = split_k if multicast == "none" else 2
@@ -24,11 +36,12 @@ class Candidate:
         # A unit is the work of one cluster.
         self.unit_m = self.tile_m * (2 if multicast == "w" else 1)
         self.unit_n = self.tile_n * (2 if multicast == "x" else 1)
-        self.step_k = tile.blocks * BLOCK_K
-        self.w_element_bytes = tile.slab_bytes / (SLAB_ROWS * BLOCK_K)  # with its share of the metadata
+        self.step_k = tile.blocks * tile.block_k
+        self.x_element_bytes = tile.kind.x.size_bytes
+        self.w_element_bytes = tile.slab_bytes / (SLAB_ROWS * tile.block_k)  # with its share of the metadata
         self.max_stages = tile.max_stages(ctas_per_sm)
         self.max_waves = {1: math.inf, 2: 2}.get(split_k, 1)  # split-K is for when there are too few tiles
-        self._held_stages = 0 if tile.sparse else 1  # by multiplies in flight
+        self.waits = tile.kind.sparse or promotes(tile.kind)  # for each group of multiplies; else it holds a stage back
         rows, columns = _next_smaller(tile)
         self._smaller_m, self._smaller_n = (columns, rows) if swap else (rows, columns)
 
@@ -42,12 +55,17 @@ class Candidate:
             return "there is no second tile to share a multicast with"
         return None
 
-    def rejection(self, m: int, n: int, k: int, gpu: Gpu) -> str | None:
+    def rejection(self, shape: Shape, gpu: Gpu, limits: Limits) -> str | None:
         """Why the candidate is not worth running on that shape, if it is not."""
+        m, n, k, batch = shape
         units_m, units_n = -(-m // self.unit_m), -(-n // self.unit_n)
-        units, resident = units_m * units_n, gpu.cluster_capacity[self.cluster - 1] * self.ctas_per_sm
+        units, resident = batch * units_m * units_n, gpu.cluster_capacity[self.cluster - 1] * self.ctas_per_sm
         if not resident:
             return "the card cannot hold a cluster of that size"
+        if limits.batch_invariant and self.split_k > 1:
+            return "a split of k would make a row's bits depend on m"
+        if limits.sm_budget and (self.ctas_per_sm > 1 or (self.split_k > 1 and units > resident)):
+            return "its CTAs would spread over more SMs than the budget"
         if reason := self.oversize(m, n):
             return reason
         if self.tile_m * self.tile_n > 128 * 64 and 4 * units * self.cluster < gpu.sm_count:
@@ -62,24 +80,25 @@ class Candidate:
             return "a larger tile fills the card and loads less"
         return None
 
-    def config(self, m: int, n: int, gpu: Gpu) -> Config:
+    def config(self, shape: Shape, gpu: Gpu) -> Config:
         """Completes the candidate with the stages, grid and tile order that suit the shape."""
+        m, n, _, batch = shape
         units_m, units_n = -(-m // self.unit_m), -(-n // self.unit_n)
-        units, resident = units_m * units_n, gpu.cluster_capacity[self.cluster - 1] * self.ctas_per_sm
+        units, resident = batch * units_m * units_n, gpu.cluster_capacity[self.cluster - 1] * self.ctas_per_sm
         # The fewest clusters that need no more waves: each then has as much to do, and more bandwidth to do it with.
         running = -(-units // -(-units // resident))
         if running == units and self.multicast != "none":
             # In one wave, neighbouring pairs do best to share the operand that is not multicast.
             group = 1 if (self.multicast == "w") == self.swap else (units_m if self.swap else units_n)
         elif self.swap:
-            group = _band_width(running, units_n, units_m, self.unit_n * self.w_element_bytes / (self.unit_m * 2))
+            group = _band_width(running, units_n, units_m, self.unit_n * self.w_element_bytes / (self.unit_m * self.x_element_bytes))
         else:
             group = _band_width(running, units_m, units_n, self.unit_m / self.unit_n)
         return unchecked_config(
             tile_m=self.tile_m,
             tile_n=self.tile_n,
             swap=self.swap,
-            stages=self._stages(running, -(-m // self.tile_m), gpu),
+            stages=self._stages(running, -(-m // self.tile_m), gpu) if batch == 1 else self.max_stages,
             ctas_per_sm=self.ctas_per_sm,
             split_k=self.split_k,
             multicast=self.multicast,
@@ -95,13 +114,13 @@ class Candidate:
         """
         weight_bytes = running * self.cluster * self.tile_n * self.step_k * self.w_element_bytes / tiles_m
         in_flight = round(_LOADS_AHEAD_US * gpu.dram_gb_per_s * 1e3 / weight_bytes)
-        return min(max(in_flight, 3) + self._held_stages, self.max_stages)
+        return min(max(in_flight, 3) + (not self.waits), self.max_stages)
 
 
 @functools.cache
 def _next_smaller(tile: Tile) -> tuple[int, int]:
     """The next rows down on the menu at the tile's columns, and the other way round; 0 where there is none."""
-    sizes = menu(tile.sparse)
+    sizes = [(other.rows, other.columns) for other in _tiles(tile.kind, tile.swap)]
     return (
         max((rows for rows, columns in sizes if columns == tile.columns and rows < tile.rows), default=0),
         max((columns for rows, columns in sizes if rows == tile.rows and columns < tile.columns), default=0),
@@ -117,14 +136,20 @@ def _band_width(running: int, units_a: int, units_b: int, a_over_b_bytes: float)
 
 
 @functools.cache
-def candidates(sparse: bool) -> tuple[Candidate, ...]:
-    return tuple(candidate for tile in menu(sparse).values() for candidate in _uses(tile))
+def candidates(kind: Kind) -> tuple[Candidate, ...]:
+    return tuple(candidate for swap in (True, False) for tile in _tiles(kind, swap) for candidate in _uses(tile))
+
+
+@functools.cache
+def _tiles(kind: Kind, swap: bool) -> list[Tile]:
+    """The menu, less tiles that are of no use this way round. Many narrow boxes of a transposed B load slowly."""
+    tiles = [tile for tile in menu(kind, swap).values() if tile.line_bytes[1] >= min(64, 2 * tile.columns)]
+    return [tile for tile in tiles if swap or (not kind.sparse and tile.columns >= 16)]
 
 
 def _uses(tile: Tile) -> Iterator[Candidate]:
-    for swap in (True,) if tile.sparse or tile.columns < 16 else (True, False):
-        for ctas_per_sm in range(1, tile.max_ctas_per_sm + 1):
-            yield Candidate(tile, swap, ctas_per_sm, 1, "none")
-            if tile.rows * tile.columns >= _MIN_MULTICAST_AREA:
-                yield from (Candidate(tile, swap, ctas_per_sm, 1, shared) for shared in "xw")
-            yield from (Candidate(tile, swap, ctas_per_sm, split, "none") for split in _SPLITS)
+    for ctas_per_sm in range(1, tile.max_ctas_per_sm + 1):
+        yield Candidate(tile, ctas_per_sm, 1, "none")
+        if tile.rows * tile.columns >= _MIN_MULTICAST_AREA:
+            yield from (Candidate(tile, ctas_per_sm, 1, shared) for shared in "xw")
+        yield from (Candidate(tile, ctas_per_sm, split, "none") for split in _SPLITS)

@@ -39,7 +39,9 @@ INLINE void finish_tile(const Params& p, const Epilogue& epilogue, TableSlot& sl
     const CElement* c = epilogue.c_matrix(p.batches, corner.batch);
     slot.wait_until_full();
 #pragma unroll
-    for (u32 pair = 0; pair < PAIRS; ++pair) {
+    for (u32 turn = 0; turn < PAIRS; ++turn) {
+        // Down the slabs and then across, so that a column's parts are needed only briefly.
+        const u32 pair = turn / 2 % SLABS * PAIRS_PER_SLAB + turn / (2 * SLABS) * 2 + turn % 2;
         const u32 a = first.a + place_of(pair).a, b = first.b + place_of(pair).b;
         Real values[2];
 #pragma unroll

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kirigemm.kernels.hopper.candidates import candidates
-from kirigemm.kernels.hopper.tile import SLAB_ROWS
-from kirigemm.problem import MAX_SIZE
+from kirigemm.kernels.hopper.tile import SLAB_ROWS, promotes
+from kirigemm.problem import MAX_SIZE, Kind
 
 Column = NDArray[np.float64]
 
-_DENSE_MACS_PER_CYCLE = 2048  # of one SM's tensor cores; 2:4 doubles it
+_MAC_BYTES_PER_CYCLE = 4096  # one SM's multiply-adds times the bytes of an element; 2:4 doubles it
 _OPERAND_BYTES_PER_CYCLE = 128  # from shared memory to the tensor cores
 
 # Token counts between two of these fill every tile about alike.
@@ -28,14 +28,14 @@ def m_class(m: int) -> int:
 class Work:
     """The candidates that are not too large for `m` tokens, and their counts. A step is one stage of one CTA."""
 
-    def __init__(self, sparse: bool, m: int) -> None:
-        kept = [index for index, candidate in enumerate(candidates(sparse)) if not candidate.oversize(m, MAX_SIZE)]
-        self.sparse = sparse
-        self.candidates = tuple(candidates(sparse)[index] for index in kept)
+    def __init__(self, kind: Kind, m: int) -> None:
+        kept = [index for index, candidate in enumerate(candidates(kind)) if not candidate.oversize(m, MAX_SIZE)]
+        self.kind = kind
+        self.candidates = tuple(candidates(kind)[index] for index in kept)
         indices = np.array(kept)
 
         def column(attribute: str) -> Column:
-            return _column(sparse, attribute).take(indices)
+            return _column(kind, attribute).take(indices)
 
         self.unit_m = column("unit_m")
         self.unit_n = column("unit_n")
@@ -49,6 +49,7 @@ class Work:
         self.blocks = column("tile.blocks")
         self.warpgroups = column("tile.warpgroups")
         self.rounds = column("tile.rounds")
+        self.waits = self.candidates[0].waits
         self.defers_stores = column("tile.defers_stores")
 
         tile_m, tile_n = column("tile_m"), column("tile_n")
@@ -56,21 +57,24 @@ class Work:
         self.w_multicast = self.unit_m / tile_m
         self.w_element_bytes = self.candidates[0].w_element_bytes
         self.outputs = np.minimum(tile_m, m) * tile_n  # of a tile
-        self.x_bytes = 2 * np.minimum(tile_m, m) * self.step_k  # into one SM in a step
+        self.x_bytes = kind.x.size_bytes * np.minimum(tile_m, m) * self.step_k  # into one SM in a step
         self.w_bytes = self.w_element_bytes * tile_n * self.step_k
-        self.unit_x_bytes = 2 * np.minimum(self.unit_m, m)  # into one cluster, for each element of k
+        self.unit_x_bytes = kind.x.size_bytes * np.minimum(self.unit_m, m)  # into one cluster, for each element of k
         self.unit_w_bytes = self.w_element_bytes * self.unit_n
 
-        self.macs_per_cycle = _DENSE_MACS_PER_CYCLE * (2 if sparse else 1)
+        self.macs_per_cycle = _MAC_BYTES_PER_CYCLE // kind.x.size_bytes * (2 if kind.sparse else 1)
         self.tensor_cycles = tile_m * tile_n * self.step_k / self.macs_per_cycle
         # Every slab of A reads the whole of B.
         operand_bytes = column("tile.a_bytes") + column("tile.b_bytes") * column("tile.rows") / SLAB_ROWS
         self.operand_cycles = self.blocks * operand_bytes / _OPERAND_BYTES_PER_CYCLE
+        # In a step, by each warpgroup: the runs of FP8 sums that it waits for, and the registers that it then adds.
+        runs = promotes(kind) * (1 if kind.sparse else self.blocks)
+        self.promotions, self.promoted_registers = runs * column("tile.slabs"), runs * column("tile.accumulators")
 
 
 work = functools.cache(Work)
 
 
 @functools.cache
-def _column(sparse: bool, attribute: str) -> Column:
-    return np.array(list(map(operator.attrgetter(attribute), candidates(sparse))), dtype=np.float64)
+def _column(kind: Kind, attribute: str) -> Column:
+    return np.array(list(map(operator.attrgetter(attribute), candidates(kind))), dtype=np.float64)

@@ -14,13 +14,16 @@ from numpy import ceil, maximum, sqrt
 from numpy.typing import NDArray
 
 from kirigemm.hardware import Gpu
+from kirigemm.kernels.hopper import layout_read
+from kirigemm.kernels.hopper.candidates import Shape
 from kirigemm.kernels.hopper.work import Work, m_class, work
 from kirigemm.model.hopper.placement import SMS_PER_GPC, placements
 from kirigemm.model.hopper.rates import STEP_PARTS, Rates
+from kirigemm.problem import Kind
 
 Row = NDArray[np.floating]
 
-_SECTOR_ELEMENTS = 16  # 32 bytes
+_SECTOR_BYTES = 32
 _SIDE_BY_SIDE = ("multiplies", "latency", "instructions", "L2", "DRAM")
 _MAX_SINGLE_PRECISION_SIZE = 2**18  # up to here counts are exact in float32, and fourth powers of times stay finite
 
@@ -40,7 +43,7 @@ class Model:
     """For one card and a class of shapes, all with at least `outputs` elements in the result."""
 
     def __init__(self, gpu: Gpu, work: Work, rates: Rates, outputs: int, dtype: type[np.floating]) -> None:
-        self.gpu, self._rates, self._dtype, c = gpu, rates, dtype, gpu.constants
+        self.gpu, self.kind, self._rates, self._dtype, c = gpu, work.kind, rates, dtype, gpu.constants
         cluster, ctas_per_sm = work.cluster.astype(np.intp), work.ctas_per_sm.astype(np.intp)
         resident = maximum(np.take(gpu.cluster_capacity, cluster - 1) * ctas_per_sm, 1)
         # Most splits have too many tiles on any shape of the class, and need not be priced.
@@ -69,20 +72,22 @@ class Model:
             rates.prologue_us + rates.epilogue_us,
         )
         self._columns = tuple(np.array(columns, dtype).take(kept, axis=1))
-        self._w_element_bytes = work.w_element_bytes
+        self._element_bytes = (work.kind.x.size_bytes, work.w_element_bytes, work.kind.out.size_bytes)
         self._macs_per_us = gpu.sm_count * work.macs_per_cycle * gpu.clock_mhz
         self._dram_bytes_per_us = c.dram_speed * gpu.dram_gb_per_s * 1e3
         self._write_us_per_byte = c.store_cost * SMS_PER_GPC / (gpu.sm_count * c.gpc_gb_per_s * 1e3)
 
-    def prices(self, m: int, n: int, k: int) -> Prices:
+    def prices(self, shape: Shape) -> Prices:
         (one, resident, first_placement, step_us, drift_us, gap_us, wait_us, free_steps, issue_us, rounds_us,
          repeated_bytes, first_wave, energy_us, fixed_us) = self._columns  # fmt: skip
         count = len(one)
-        scalars = np.array(self._scalars(m, n, k), self._dtype).repeat(count).reshape(-1, count)
+        scalars = np.array(self._scalars(*shape), self._dtype).repeat(count).reshape(-1, count)
         counts = ceil(scalars[:3] / self._unit)
         steps = counts[2]
 
-        units = counts[0] * counts[1]
+        units = in_matrix = counts[0] * counts[1]
+        if shape.batch > 1:
+            units = in_matrix * shape.batch
         waves = ceil(units / resident)
         later_waves, steps_per_cta = waves - one, waves * steps
         placed = self._placements.take((units / waves + first_placement).astype(np.intp), 1)  # see `Placement`
@@ -95,7 +100,7 @@ class Model:
         # Clusters in one GPC that read the same rows at the same time mostly fetch them once. A row each for x and w.
         choices = counts[:2]
         distinct_bytes = choices * self._unit_bytes
-        distinct_bytes /= choices + placed[:2]
+        distinct_bytes /= choices + (placed[:2] if shape.batch == 1 else np.minimum(placed[:2], in_matrix - one))
         l2_us = distinct_bytes[0] + distinct_bytes[1]
         l2_us += repeated_bytes
         l2_us *= placed[2]
@@ -116,17 +121,18 @@ class Model:
         side_by_side_us = (multiplies_us, latency_us, instructions_us, l2_us, dram_us)
         return Prices(total_us, side_by_side_us, power_us, fixed_us, waves, steps_per_sm)
 
-    def _scalars(self, m: int, n: int, k: int) -> tuple[float, ...]:
+    def _scalars(self, m: int, n: int, k: int, batch: int) -> tuple[float, ...]:
         """What is the same for every candidate."""
         c, l2_bytes = self.gpu.constants, self.gpu.l2_bytes
         # The weights are cold. Activations come from the last kernel and go to the next through L2, as far as they fit.
-        x_bytes, out_bytes = 2.0 * m * k, 2.0 * m * n
+        x_size, w_size, out_size = self._element_bytes
+        x_bytes, out_bytes = x_size * batch * m * k, out_size * batch * m * n
         spilled_x = x_bytes if 1.5 * x_bytes > l2_bytes else 1.5 * x_bytes * x_bytes / l2_bytes
         spilled_out = out_bytes if 2 * out_bytes > l2_bytes else 2 * out_bytes * out_bytes / l2_bytes
-        dram_bytes = self._w_element_bytes * n * k + spilled_x + c.write_back_share * spilled_out
+        dram_bytes = w_size * batch * n * k + spilled_x + c.write_back_share * spilled_out
         stream_us = dram_bytes / self._dram_bytes_per_us
         onset = c.doubling_onset_us / stream_us
-        peak_us = m * n * k / self._macs_per_us
+        peak_us = batch * m * n * k / self._macs_per_us
         return (
             m,
             n,
@@ -174,19 +180,31 @@ class Model:
         }
 
 
-def model_for(gpu: Gpu, m: int, n: int, k: int, sparse: bool) -> Model:
-    """The sizes are at least 1. Finer classes would have fewer candidates, but would not stay in the CPU's cache."""
-    outputs = 1 if m * n < 2**16 else 2**16 if m * n < 2**20 else 2**20
-    modest = m | n | k < _MAX_SINGLE_PRECISION_SIZE
-    return _model(gpu, sparse, m_class(m), k % _SECTOR_ELEMENTS > 0, n % _SECTOR_ELEMENTS > 0, outputs, modest)
+def model_for(gpu: Gpu, kind: Kind, shape: Shape) -> Model:
+    """Finer classes would have fewer candidates, but would not stay in the CPU's cache."""
+    m, n, k, batch = shape
+    outputs = 1 if batch * m * n < 2**16 else 2**16 if batch * m * n < 2**20 else 2**20
+    modest = batch * m | n | k < _MAX_SINGLE_PRECISION_SIZE
+    # An input whose lines are not even multiples of 16 bytes is copied, and then has whole sectors.
+    x_line, w_line = (k, k) if kind.layout == "nt" or kind.x.bits != 16 else _lines(kind, shape)
+    half = _SECTOR_BYTES * 4 // kind.x.bits
+    split_loads = x_line % (2 * half) == half or w_line % (2 * half) == half
+    out_line_bytes = n * kind.out.bits // 8
+    store_alignment_bytes = _SECTOR_BYTES if out_line_bytes % _SECTOR_BYTES == 0 else 1 if out_line_bytes % 16 else 16
+    return _model(gpu, kind, m_class(m), split_loads, store_alignment_bytes, outputs, modest)
+
+
+def _lines(kind: Kind, shape: Shape) -> tuple[int, int]:
+    return (shape.k if kind.x_is_k_major else shape.m, shape.k if kind.w_is_k_major else shape.n)
 
 
 @functools.lru_cache(maxsize=1024)
-def _model(gpu: Gpu, sparse: bool, m: int, split_loads: bool, split_stores: bool, outputs: int, modest: bool) -> Model:
-    rates = _rates(gpu, sparse, m, split_loads, split_stores)
-    return Model(gpu, work(sparse, m), rates, outputs, np.float32 if modest else np.float64)
+def _model(gpu: Gpu, kind: Kind, m: int, split_loads: bool, store_alignment: int, outputs: int, modest: bool) -> Model:
+    kind = kind._replace(layout=layout_read(kind))
+    rates = _rates(gpu, kind, m, split_loads, store_alignment)
+    return Model(gpu, work(kind, m), rates, outputs, np.float32 if modest else np.float64)
 
 
 @functools.lru_cache(maxsize=256)
-def _rates(gpu: Gpu, sparse: bool, m: int, split_loads: bool, split_stores: bool) -> Rates:
-    return Rates(gpu, work(sparse, m), split_loads, split_stores)
+def _rates(gpu: Gpu, kind: Kind, m: int, split_loads: bool, store_alignment_bytes: int) -> Rates:
+    return Rates(gpu, work(kind, m), split_loads, store_alignment_bytes)
