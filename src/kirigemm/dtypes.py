@@ -61,7 +61,12 @@ ALL = (*INPUTS, INT32, FP64, E4M3_FNUZ, E5M2_FNUZ, E2M3, E3M2, E2M1, INT4, INT64
 
 _BY_SPELLING = {
     **{spelling: dtype for dtype in reversed(ALL) for spelling in (dtype.name, dtype.array_name, dtype.ptx_name)},
-    "half": FP16, "fp8": E4M3, "fp8_e4m3": E4M3, "fp8_e5m2": E5M2, "fp6": E2M3, "fp4": E2M1,
+    "half": FP16,
+    "fp8": E4M3,
+    "fp8_e4m3": E4M3,
+    "fp8_e5m2": E5M2,
+    "fp6": E2M3,
+    "fp4": E2M1,
 }
 del _BY_SPELLING[""]
 

@@ -9,17 +9,37 @@ from pathlib import Path
 
 import pytest
 
-from kirigemm import jit
-from kirigemm.dtypes import BF16, FP16
+from kirigemm import Problem, jit
+from kirigemm.dtypes import BF16, INT32
+from kirigemm.kernels.epilogue import PLAIN, Fusion
 from kirigemm.kernels.hopper.source import source
-from kirigemm.kernels.hopper.tile import menu
+from kirigemm.kernels.hopper.tile import SMEM_LIMIT_BYTES, Tile, menu
 
-TILES = [*menu(False).values(), *menu(True).values()]
+SPARSE_MULTIPLY = r"[HQI]GMMA\.SP.* R(\d+), 0x[01]"
+
+
+def kind(*words, **fields):
+    return Problem(1, 1, 1, *words, **fields).kind
+
+
+# Other kinds share most of their code with bf16, so each is compiled for the tile that is shortest of registers.
+TILES = [
+    *menu(kind(), True).values(),
+    *menu(kind(sparse=True), True).values(),
+    Tile(64, 8, kind("fp16", layout="tn"), True),
+    Tile(128, 256, kind(layout="tn"), False, Fusion(biased=True, activation="gelu")),
+    Tile(64, 128, kind(), True, Fusion(True, True, BF16, "silu")),
+    Tile(256, 128, kind("e4m3", w_dtype="e5m2", out_dtype="e4m3"), True, Fusion(scaled=True)),
+    Tile(256, 96, kind("e4m3", True), True, Fusion(scaled=True)),
+    Tile(256, 192, kind("int8", True), True),
+    Tile(64, 16, kind("int8"), False, Fusion(True, False, INT32, "relu")),
+    Tile(128, 128, kind("tf32", True), True),
+]
 
 
 @functools.cache
-def compiled(tile, dtype):
-    return jit.compile_source(source(tile, dtype), "sm_90")
+def compiled(tile):
+    return jit.compile_source(source(tile), "sm_90")
 
 
 def disassembly(cubin, folder):
@@ -33,7 +53,7 @@ def overwritten_metadata(listing):
     """Instructions that write a sparse multiply's metadata register between that multiply and the next wait."""
     in_flight, culprits = set(), []
     for line in listing.splitlines():
-        if multiply := re.search(r"HGMMA\.SP.* R(\d+), 0x[01]", line):
+        if multiply := re.search(SPARSE_MULTIPLY, line):
             in_flight.add(int(multiply[1]))
         elif "WARPGROUP.DEPBAR" in line:
             in_flight.clear()
@@ -46,22 +66,17 @@ def overwritten_metadata(listing):
     return culprits
 
 
-# The two types differ in one instruction's name, so fp16 is compiled for the smallest and largest tiles alone.
-@pytest.mark.parametrize(
-    ("tile", "dtype"),
-    [*((tile, BF16) for tile in TILES), (TILES[0], FP16), (TILES[-1], FP16)],
-    ids=lambda value: getattr(value, "name", None) or str(value),
-)
-def test_no_warning_spill_or_serialised_multiply(tile, dtype):
-    log = compiled(tile, dtype).log
+@pytest.mark.parametrize("tile", TILES, ids=str)
+def test_no_warning_spill_or_serialised_multiply(tile):
+    log = compiled(tile).log
     assert not re.search(r"C75\d\d|warning", log), log
     assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, log
 
 
-@pytest.mark.parametrize("tile", menu(True).values(), ids=str)
+@pytest.mark.parametrize("tile", [tile for tile in TILES if tile.kind.sparse], ids=str)
 def test_metadata_registers_outlive_their_multiplies(tile, tmp_path):
-    listing = disassembly(compiled(tile, BF16).cubin, tmp_path)
-    assert re.search(r"HGMMA\.SP.* R\d+, 0x1", listing)
+    listing = disassembly(compiled(tile).cubin, tmp_path)
+    assert re.search(SPARSE_MULTIPLY, listing)
     assert overwritten_metadata(listing) == []
 
 
@@ -73,3 +88,14 @@ def test_an_overwritten_metadata_register_is_noticed(write):
     )
     assert overwritten_metadata(f"{multiply}\n {write}\n{wait}") == [write]
     assert overwritten_metadata(f"{multiply}\n{wait}\n {write}") == []
+
+
+@pytest.mark.parametrize("fusion", [PLAIN, Fusion(True, True, BF16)], ids=["plain", "every table"])
+@pytest.mark.parametrize("out", ["bf16", "int32"])
+@pytest.mark.parametrize("dtype", ["bf16", "e4m3", "int8", "tf32"])
+def test_every_tile_fits_in_shared_memory(dtype, out, fusion):
+    for sparse in (False, True):
+        for plain in menu(kind(dtype, sparse, out_dtype=out), True).values():
+            tile = Tile(plain.rows, plain.columns, plain.kind, True, fusion)
+            assert tile.max_stages(tile.max_ctas_per_sm) >= 2, tile
+            assert tile.epilogue_smem_bytes <= SMEM_LIMIT_BYTES[tile.max_ctas_per_sm], tile

@@ -10,8 +10,6 @@ import pytest
 
 from kirigemm.bench import fit, score
 from kirigemm.errors import FormatError
-from kirigemm.kernels.hopper.source import kernel_hash
-from kirigemm.kernels.hopper.tile import menu
 from kirigemm.model import timings
 
 FOLDER = Path(__file__).parents[2] / "timings"
@@ -29,8 +27,8 @@ def sample(count):
 
 @pytest.mark.parametrize("name", ["fit", "test"])
 def test_the_timings_are_of_the_kernels_as_they_are(name):
-    hashes = {str(tile): kernel_hash(tile) for sparse in (False, True) for tile in menu(sparse).values()}
-    assert committed(name).kernels == hashes, "The kernels changed. Sweep and fit again, as docs/model.md describes."
+    code = score.code_of(committed(name).times_us)
+    assert committed(name).code == code, "The kernels changed. Sweep and fit again, as docs/model.md describes."
 
 
 def test_no_weight_of_the_test_was_fitted():
@@ -38,9 +36,9 @@ def test_no_weight_of_the_test_was_fitted():
     assert not fitted & tested
 
 
-@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
-def test_picks_and_predictions_on_shapes_that_were_not_fitted(sparse):
-    result = score.score(committed("test"), score.timed_gpu(committed("test")), sparse)
+@pytest.mark.parametrize("group", ["Dense", "2:4"])
+def test_picks_and_predictions_on_shapes_that_were_not_fitted(group):
+    result = score.score(committed("test"), score.timed_gpu(committed("test")), group)
     assert result.problems >= 200
     assert result.untimed_picks == 0
     assert result.mean_quality >= 0.98
@@ -52,8 +50,8 @@ def test_the_fit_mends_wrong_constants():
     measured, gpu = sample(40), score.timed_gpu(committed("fit"))
     constants = dataclasses.replace(gpu.constants, clock_mhz=900.0, dram_speed=0.5, launch_us=3.0)
     wrong = dataclasses.replace(gpu, constants=constants)
-    assert score.score(measured, wrong, sparse=False).median_error > 0.4
-    assert score.score(measured, fit.fit(measured, wrong, rounds=8), sparse=False).median_error < 0.1
+    assert score.score(measured, wrong, "Dense").median_error > 0.4
+    assert score.score(measured, fit.fit(measured, wrong, rounds=8), "Dense").median_error < 0.1
 
 
 def test_a_file_reads_back_as_it_was_written(tmp_path):

@@ -8,23 +8,30 @@ import torch
 
 import kirigemm as kg
 from kirigemm import hardware, jit
-from kirigemm.dtypes import as_dtype
-from kirigemm.kernels.hopper.candidates import candidates
+from kirigemm.kernels.epilogue import PLAIN
+from kirigemm.kernels.hopper.candidates import Shape, candidates
+from kirigemm.kernels.hopper.config import tile_of
 from kirigemm.kernels.hopper.source import source
-from kirigemm.kernels.hopper.tile import menu
 
 GUARD = 7.0
 OUT_LAYOUTS = ("rows", "columns", "unaligned")
 
 
-def compile_menu(sparse, dtype):
+def compile_configs(configs, kind, fusion=PLAIN):
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda tile: jit.cubin(source(tile, as_dtype(dtype)), "sm_90"), menu(sparse).values()))
+        list(pool.map(lambda code: jit.cubin(code, "sm_90"), {source(tile_of(c, kind, fusion)) for c in configs}))
 
 
-def every_config(m, n, sparse):
+def compile_menu(sparse, dtype):
+    compile_configs(every_config(1, 1, sparse), kg.Problem(1, 1, 1, dtype, sparse).kind)
+
+
+def every_config(m, n, sparse, dtype="bf16", **kind):
     """Each candidate, whether or not the model would rank it for this shape."""
-    return [candidate.config(m, n, hardware.profile("h200")) for candidate in candidates(sparse)]
+    return [
+        candidate.config(Shape(m, n, 1, 1), hardware.profile("h200"))
+        for candidate in candidates(kg.Problem(m, n, 1, dtype, sparse, **kind).kind)
+    ]
 
 
 def crowded(config):

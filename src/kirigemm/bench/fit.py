@@ -60,9 +60,7 @@ class _Objective:
 
     def residuals(self, logs: Vector) -> Vector:
         gpu = self.fitted_gpu(logs)
-        rows = [
-            model_for(gpu, kind, shape).prices(shape).latency_us[timed] for shape, kind, timed in self.problems
-        ]
+        rows = [model_for(gpu, kind, shape).prices(shape).latency_us[timed] for shape, kind, timed in self.problems]
         predicted = np.log(np.concatenate(rows, dtype=np.float64))
         error = predicted - self.measured
         level = np.add.reduceat(self.weight * error, self.firsts)

@@ -1,6 +1,7 @@
 """Scores the model on a sweep's timings, with no GPU: `python -m kirigemm.bench.score timings/h200-test.csv.gz`."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,8 +13,11 @@ from kirigemm import hardware, selection
 from kirigemm.errors import KirigemmError
 from kirigemm.hardware import Gpu
 from kirigemm.kernels.hopper import Config
-from kirigemm.kernels.hopper.candidates import Candidate
+from kirigemm.kernels.hopper.candidates import Candidate, candidates
+from kirigemm.kernels.hopper.source import code_hash
+from kirigemm.kernels.hopper.tile import Tile
 from kirigemm.model import timings
+from kirigemm.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,31 @@ def identity(config: Config | Candidate) -> tuple[object, ...]:
     return (config.tile_m, config.tile_n, config.swap, config.ctas_per_sm, config.split_k, config.multicast)
 
 
+def tiles_of(problems: Iterable[Problem]) -> set[Tile]:
+    return {candidate.tile for kind in {problem.kind for problem in problems} for candidate in candidates(kind)}
+
+
+def code_of(problems: Iterable[Problem]) -> str:
+    """The hash of every kernel that could run the problems."""
+    return code_hash(tiles_of(problems))
+
+
+def group_of(problem: Problem) -> str:
+    """Problems are scored in three groups."""
+    if problem != Problem(problem.m, problem.n, problem.k, sparse=problem.sparse) or problem.n % 8:
+        return "Other kinds"
+    return "2:4" if problem.sparse else "Dense"
+
+
 def timed_gpu(measured: timings.Timings) -> Gpu:
     capacity = measured.cluster_capacity
     return dataclasses.replace(hardware.profile(measured.profile), sm_count=capacity[0], cluster_capacity=capacity)
 
 
-def score(measured: timings.Timings, gpu: Gpu, sparse: bool) -> Score:
+def score(measured: timings.Timings, gpu: Gpu, group: str) -> Score:
     qualities, errors, untimed = [], [], 0
     for problem, by_config in measured.times_us.items():
-        if problem.sparse == sparse:
+        if group_of(problem) == group:
             times_us = {identity(config): us for config, us in by_config.items()}
             pick = selection.select(problem, gpu)
             if identity(pick.config) not in times_us:
@@ -62,8 +82,8 @@ def score(measured: timings.Timings, gpu: Gpu, sparse: bool) -> Score:
 
 
 def report(measured: timings.Timings, gpu: Gpu) -> None:
-    for sparse in sorted({problem.sparse for problem in measured.times_us}):
-        print(f"{'2:4' if sparse else 'Dense'}, {score(measured, gpu, sparse)}")
+    for group in dict.fromkeys(map(group_of, measured.times_us)):
+        print(f"{group}, {score(measured, gpu, group)}")
 
 
 def read_or_exit(path: Path) -> timings.Timings:

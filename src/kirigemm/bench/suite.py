@@ -1,8 +1,10 @@
 """The shapes that kirigemm is measured on, as (m, n, k) of `x[m, k] @ w[n, k].T`."""
 
+import itertools
 import random
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from kirigemm.errors import InputError
 from kirigemm.problem import Problem
@@ -67,3 +69,31 @@ def random_shapes(seed: int) -> Iterator[Shape]:
         step = (128, 128, 64, 8)[int(4 * generator.random())]
         m, n, k = (2 ** (low + (high - low) * generator.random()) for low, high in ((0, 14), (7, 15), (7, 15)))
         yield round(m), step * round(n / step), step * round(k / step)
+
+
+_OTHER_KINDS: tuple[dict[str, Any], ...] = (
+    *({"dtype": "e4m3", "sparse": sparse} for sparse in (False, True, False, True)),
+    *({"dtype": "e4m3", "sparse": sparse, "fast_accumulate": True} for sparse in (False, True)),
+    {"dtype": "int8"},
+    {"dtype": "tf32"},
+    {"layout": "nn"},
+    {"layout": "tn"},
+)
+
+
+def random_problems(seed: int) -> Iterator[Problem]:
+    """Problems that are not plain bf16, in rounds: other types and layouts, odd outputs, and attention's batches."""
+    shapes, generator = random_shapes(seed + 2**32), random.Random(seed)
+    for turn in itertools.count():
+        for kind in _OTHER_KINDS:
+            # Every other round takes the size of an LLM's layer.
+            m, n, k = generator.choice(SUITE) if turn % 2 else next(shapes)
+            n += 128 * generator.randrange(-4, 5) * (turn % 2)
+            yield Problem(m + -m % (8 if kind.get("layout") == "tn" else 1), n + -n % 16, k + -k % 16, **kind)
+        m, n, k = next(shapes)
+        yield Problem(m, n + 1, k)
+        heads, width = generator.choice((8, 12, 16, 32, 64, 96, 128, 256)), generator.choice((64, 80, 128))
+        keys = 64 * generator.randint(2, 40)
+        queries = generator.choice((keys, keys, keys, 1, 16))
+        yield Problem(queries, keys, width, batch=heads)
+        yield Problem(queries, width, keys, batch=heads, layout="nn")

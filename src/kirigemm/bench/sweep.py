@@ -10,18 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 from rich.progress import track
 
 from kirigemm import cards, jit, runtime, selection, sparse
-from kirigemm.bench import suite, timing
-from kirigemm.bench.score import read_or_exit
+from kirigemm.bench import operands, suite, timing
+from kirigemm.bench.score import code_of, read_or_exit, tiles_of
 from kirigemm.bind import bind
-from kirigemm.dtypes import BF16
 from kirigemm.kernels import hopper
-from kirigemm.kernels.hopper.source import kernel_hash, source
-from kirigemm.kernels.hopper.tile import menu
+from kirigemm.kernels.gemm import packed
+from kirigemm.kernels.hopper.source import source
 from kirigemm.model import timings
 from kirigemm.problem import Problem
 
@@ -29,20 +27,21 @@ _FINALISTS = 8
 
 
 def time_configs(problem: Problem, device: int) -> dict[hopper.Config, float]:
-    """Screens the ranked configs with short timings, then times the fastest few and the model's pick with care."""
+    """Screens the ranked configs with short timings, then times the fastest few and the model's pick with care.
+
+    The lines of the problem's inputs must be multiples of 16 bytes, and a sparse problem must not be a batch.
+    """
     gpu = cards.present_gpu(device)
-    x = torch.randn(problem.m, problem.k, device=device, dtype=torch.bfloat16)
-    w = torch.randn(problem.n, problem.k, device=device, dtype=torch.bfloat16)
-    out = x.new_empty(problem.m, problem.n)
+    gemm, kind, batch = packed(problem), problem.kind, problem.batch
+    x = operands.random((batch * problem.m, problem.k), kind.x, device)
+    w = operands.random((batch * problem.n, problem.k), kind.w, device)
+    out = x.new_empty(batch * problem.m, problem.n, dtype=operands.torch_type(kind.out))
     weights = timing.rotation(sparse.compress(sparse.prune(w)).data if problem.sparse else w)
     x_address, out_address, w_addresses = x.data_ptr(), out.data_ptr(), [copy.data_ptr() for copy in weights]
     stream = timing.stream().cuda_stream
 
     def contender(config: hopper.Config) -> Callable[[int], None]:
-        launch = hopper.launch(
-            problem, config, gpu, x_stride=problem.k, w_stride=problem.k, out_strides=(problem.n, 1), out_aligned=True
-        )
-        launcher = bind(launch, device)
+        launcher = bind(hopper.launch(gemm, config, gpu), device)
         return lambda copy: launcher(stream, x_address, w_addresses[copy], out_address)
 
     choices = selection.rank(problem, gpu, top=None)
@@ -62,8 +61,11 @@ def time_configs(problem: Problem, device: int) -> dict[hopper.Config, float]:
 def main(
     path: Annotated[Path, typer.Argument(help="The file to write, such as timings/h200-fit.csv.gz.", dir_okay=False)],
     shapes: Annotated[
-        int, typer.Option(help="Random shapes to time, each dense and sparse.", min=0, max=100_000)
+        int, typer.Option(help="Random shapes to time in bf16, each dense and sparse.", min=0, max=100_000)
     ] = 200,
+    others: Annotated[
+        int, typer.Option(help="Random problems of other types, layouts and batches to time.", min=0, max=100_000)
+    ] = 0,
     seed: Annotated[int, typer.Option(help="Of the random shapes.")] = 0,
     with_suite: Annotated[bool, typer.Option("--with-suite", help="Time the benchmark's shapes first.")] = False,
     unlike: Annotated[Path | None, typer.Option(help="Leave out every (n, k) of this earlier sweep.")] = None,
@@ -76,23 +78,24 @@ def main(
     seen = {(problem.n, problem.k) for problem in read_or_exit(unlike).times_us} if unlike else set()
     fresh = (shape for shape in suite.random_shapes(seed) if shape[1:] not in seen)
     sizes = [*(suite.SUITE + suite.OTHER_SHAPES if with_suite else ()), *itertools.islice(fresh, shapes)]
+    problems = [Problem(*shape, sparse=is_sparse) for shape in sizes for is_sparse in (False, True)]
+    unseen = (problem for problem in suite.random_problems(seed) if (problem.n, problem.k) not in seen)
+    problems += itertools.islice(unseen, others)
     device = runtime.current_device()
     gpu = cards.present_gpu(device)
-    tiles = [*menu(False).values(), *menu(True).values()]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda tile: jit.cubin(source(tile, BF16), runtime.device_info(device).arch), tiles))
-    kernels = {str(tile): kernel_hash(tile) for tile in tiles}
-    result = timings.Timings(gpu.title, gpu.name, gpu.cluster_capacity, str(datetime.date.today()), kernels, {})
+        list(pool.map(lambda code: jit.cubin(code, gpu.arch), set(map(source, tiles_of(problems)))))
+    times_us = {}
     try:
-        for m, n, k in track(sizes, description="Timing"):
+        for problem in track(problems, description="Timing"):
             if time.monotonic() > deadline:
                 break
-            for problem in (Problem(m, n, k), Problem(m, n, k, sparse=True)):
-                result.times_us[problem] = time_configs(problem, device)
+            times_us[problem] = time_configs(problem, device)
     finally:
-        if result.times_us:
-            timings.write(result, path)
-        print(f"{sum(map(len, result.times_us.values())):,} timings of {len(result.times_us)} problems.")
+        if times_us:
+            stamp = (gpu.title, gpu.name, gpu.cluster_capacity, str(datetime.date.today()), code_of(times_us))
+            timings.write(timings.Timings(*stamp, times_us), path)
+        print(f"{sum(map(len, times_us.values())):,} timings of {len(times_us)} problems.")
 
 
 if __name__ == "__main__":

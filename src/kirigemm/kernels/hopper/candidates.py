@@ -91,7 +91,9 @@ class Candidate:
             # In one wave, neighbouring pairs do best to share the operand that is not multicast.
             group = 1 if (self.multicast == "w") == self.swap else (units_m if self.swap else units_n)
         elif self.swap:
-            group = _band_width(running, units_n, units_m, self.unit_n * self.w_element_bytes / (self.unit_m * self.x_element_bytes))
+            group = _band_width(
+                running, units_n, units_m, self.unit_n * self.w_element_bytes / (self.unit_m * self.x_element_bytes)
+            )
         else:
             group = _band_width(running, units_m, units_n, self.unit_m / self.unit_n)
         return unchecked_config(

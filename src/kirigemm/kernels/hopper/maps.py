@@ -66,7 +66,9 @@ def compressed_input(gemm: Gemm, tile: Tile) -> Input:
         return TensorMap(Slot.W, element_bytes, sizes, (row, plane_bytes), box, 0, _L2_PROMOTION_BYTES, rounds)
 
     if tile.kind.w is dtypes.TF32:
-        return Input((rows_of(4, layout.VALUES_BYTES, True), rows_of(2, layout.PLANE_BYTES)), planes.steps, tile.a_bytes)
+        return Input(
+            (rows_of(4, layout.VALUES_BYTES, True), rows_of(2, layout.PLANE_BYTES)), planes.steps, tile.a_bytes
+        )
     return Input((rows_of(2, tile.a_bytes),), planes.steps, tile.a_bytes)
 
 

@@ -32,7 +32,9 @@ class _Priced:
 
     def choice(self, index: int) -> Choice:
         config = self.model.candidates[index].config(self.shape, self.gpu)
-        return Choice(config, self.prices.latency_us.item(index), self.model.bound(self.prices, index), self.gpu.evidence)
+        return Choice(
+            config, self.prices.latency_us.item(index), self.model.bound(self.prices, index), self.gpu.evidence
+        )
 
 
 def best(problem: Problem, gpu: Gpu, limits: Limits) -> Choice:

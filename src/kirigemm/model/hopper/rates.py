@@ -33,7 +33,9 @@ class Rates:
         self.drift_us = work.ctas_per_sm * np.maximum(out_of_step_us - self.step_us, 0)  # more, in later waves
 
         # A step, to its CTA. Either a warpgroup waits for its own multiplies, or it holds a stage back.
-        promoting_cycles = c.promotion_cycles * work.promotions + c.cycles_per_promoted_register * work.promoted_registers
+        promoting_cycles = (
+            c.promotion_cycles * work.promotions + c.cycles_per_promoted_register * work.promoted_registers
+        )
         issue_cycles = c.step_cycles + work.waits * work.tensor_cycles / work.warpgroups + promoting_cycles
         self.issue_us = issue_cycles / c.clock_mhz
         load_latency_us = c.load_latency_us + c.load_latency_us_per_mib * work.w_bytes / 2**20

@@ -1,0 +1,140 @@
+"""Other types, layouts, batches, odd sizes and the fused epilogue, each against cuBLAS on the same operands.
+
+python benchmarks/kinds.py [--csv FILE] [GROUP ...]
+"""
+
+import argparse
+import contextlib
+import csv
+import functools
+import statistics
+from dataclasses import replace
+
+import torch
+from torch.nn import functional
+
+import kirigemm as kg
+from kirigemm import dtypes
+from kirigemm.bench import operands, suite, timing
+
+UNALIGNED = ((1024, 50257, 768), (1023, 1023, 1023), (4097, 4097, 4097))
+# Matrices in the batch, tokens, and the width of a head: GPT-2, BERT, ViT-like, and Llama at three lengths.
+ATTENTION = ((96, 1024, 64), (384, 512, 64), (768, 256, 64), (256, 512, 128), (128, 1024, 128), (32, 2048, 128))
+
+
+@functools.lru_cache(maxsize=2)
+def weights(shape, dtype):
+    return timing.rotation(operands.random(shape, dtype))
+
+
+@functools.lru_cache(maxsize=1)
+def compressed_weights(shape, dtype):
+    pruned = kg.sparse.prune(weights(shape, dtype)[0])
+    matrix = kg.sparse.compress(pruned)
+    return pruned, [replace(matrix, data=data) for data in timing.rotation(matrix.data)]
+
+
+def over(copies, multiply):
+    return lambda index: multiply(copies[index % len(copies)])
+
+
+# Each of these gives the contenders, and for each of ours the result that it must come close to.
+
+
+def fp8(m, n, k, fast):
+    x, dense = operands.random((m, k), dtypes.E4M3), weights((n, k), dtypes.E4M3)
+    pruned, compressed = compressed_weights((n, k), dtypes.E4M3)
+    scale = torch.full((), k**-0.25, device="cuda")
+
+    def ours(w):
+        return kg.linear(x, w, scale_a=scale, scale_b=scale, out_dtype=torch.bfloat16, fast_accumulate=fast)
+
+    def peer(w):
+        return torch._scaled_mm(x, w.T, scale, scale, out_dtype=torch.bfloat16, use_fast_accum=fast)
+
+    contenders = {"cublas": over(dense, peer), "dense": over(dense, ours), "2:4": over(compressed, ours)}
+    return contenders, {"dense": peer(dense[0]), "2:4": peer(pruned)}
+
+
+def pair(copies, ours, peer):
+    return {"cublas": over(copies, peer), "dense": over(copies, ours)}, {"dense": peer(copies[0])}
+
+
+def int8(m, n, k):
+    x = operands.random((m, k), dtypes.INT8)
+    return pair(weights((n, k), dtypes.INT8), lambda w: kg.linear(x, w), lambda w: torch._int_mm(x, w.T))
+
+
+def tf32(m, n, k):
+    x = operands.random((m, k), dtypes.TF32)
+    return pair(weights((n, k), dtypes.TF32), lambda w: kg.linear(x, w, tf32=True), lambda w: x @ w.T)
+
+
+def laid_out(m, n, k, layout, batch=()):
+    a = operands.random((*batch, m, k) if layout[0] == "n" else (*batch, k, m), dtypes.BF16)
+    a = a if layout[0] == "n" else a.mT
+    copies = weights((*batch, k, n) if layout[1] == "n" else (*batch, n, k), dtypes.BF16)
+    return pair([b if layout[1] == "n" else b.mT for b in copies], lambda b: kg.matmul(a, b), lambda b: a @ b)
+
+
+def attention(m, n, k, batch):
+    return laid_out(m, n, k, "nt" if m == n else "nn", (batch,))
+
+
+def bias_gelu(m, n, k):
+    x, bias = operands.random((m, k), dtypes.BF16).mul_(k**-0.5), operands.random((n,), dtypes.BF16)
+    return pair(
+        weights((n, k), dtypes.BF16),
+        lambda w: kg.linear(x, w, bias=bias, activation="gelu"),
+        lambda w: functional.gelu(functional.linear(x, w, bias)),
+    )
+
+
+GROUPS = {
+    "fp8": (functools.partial(fp8, fast=False), suite.SUITE),
+    "fp8-fast": (functools.partial(fp8, fast=True), suite.SUITE),
+    "int8": (int8, [shape for shape in suite.SUITE if shape[0] > 16]),  # torch._int_mm takes no fewer rows
+    "tf32": (tf32, suite.SUITE),
+    **{layout: (functools.partial(laid_out, layout=layout), suite.SUITE) for layout in ("nn", "tt", "tn")},
+    "attention": (attention, [(t, *sizes, heads) for heads, t, d in ATTENTION for sizes in ((t, d), (d, t))]),
+    "unaligned": (functools.partial(laid_out, layout="nt"), UNALIGNED),
+    "bias-gelu": (bias_gelu, suite.SUITE),
+}
+
+
+def measure(build, shape):
+    contenders, expected = build(*shape)
+    for name, wanted in expected.items():
+        wanted = wanted.float()
+        torch.testing.assert_close(contenders[name](0).float(), wanted, rtol=2**-6, atol=float(wanted.std()) / 8)
+    expected_us = kg.select(kg.Problem(*shape[:3], batch=shape[-1] if len(shape) > 3 else 1)).latency_us
+    return timing.compare(contenders, timing.MAX_CALLS, expected_us)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}; all by default")
+    parser.add_argument("--csv", type=argparse.FileType("w"), help="writes every time there")
+    arguments = parser.parse_args()
+    torch.backends.cuda.matmul.allow_tf32 = True
+    rows = [("group", "shape", "contender", "us")]
+    print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+    for group in arguments.groups or GROUPS:
+        build, shapes = GROUPS[group]
+        times_us = {shape: measure(build, shape) for shape in shapes}
+        rows += [(group, "x".join(map(str, s)), name, f"{us:.2f}") for s in shapes for name, us in times_us[s].items()]
+        for name in times_us[shapes[0]].keys() - {"cublas"}:
+            ratios = {shape: times["cublas"] / times[name] for shape, times in times_us.items()}
+            parts = []
+            for regime in suite.REGIMES:
+                with contextlib.suppress(statistics.StatisticsError):
+                    mean = statistics.geometric_mean(r for s, r in ratios.items() if suite.regime(s[0]) == regime)
+                    parts.append(f"{regime} {mean:.2f}")
+            overall = statistics.geometric_mean(ratios.values())
+            print(f"{group} {name}: {overall:.3f} ({', '.join(parts)}; worst {min(ratios.values()):.2f})", flush=True)
+    if arguments.csv:
+        csv.writer(arguments.csv, lineterminator="\n").writerows(rows)
+
+
+if __name__ == "__main__":
+    main()
