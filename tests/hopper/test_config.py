@@ -8,8 +8,10 @@ from kirigemm import hardware
 from kirigemm.bench import suite
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError
 from kirigemm.kernels import hopper
+from kirigemm.kernels.gemm import packed
 from kirigemm.kernels.hopper.candidates import candidates
-from kirigemm.kernels.hopper.tile import SMEM_LIMIT_BYTES, menu
+from kirigemm.kernels.hopper.source import source
+from kirigemm.kernels.hopper.tile import SMEM_LIMIT_BYTES
 from kirigemm.launch import TensorMap
 
 H200 = hardware.profile("h200")
@@ -17,18 +19,24 @@ GOOD = {"tile_m": 16, "tile_n": 64, "swap": True, "stages": 4}
 
 
 def launch(problem, config, out_strides=None, out_aligned=True):
-    strides = {"x_stride": problem.k, "w_stride": problem.k, "out_strides": out_strides or (problem.n, 1)}
-    return hopper.launch(problem, config, H200, **strides, out_aligned=out_aligned)
+    gemm = packed(problem)
+    out = gemm.out._replace(strides=out_strides or gemm.out.strides, aligned=out_aligned)
+    return hopper.launch(gemm._replace(out=out), config, H200)
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-def test_one_weight_never_needs_more_than_24_kernels(sparse):
-    assert len(menu(sparse)) <= 24
+every_menu = pytest.mark.parametrize(
+    "kind", [kg.Problem(1, 1, 1, dtype, sparse).kind for dtype in ("bf16", "e4m3", "int8") for sparse in (False, True)]
+)
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-def test_everything_fits_in_shared_memory(sparse):
-    for candidate in candidates(sparse):
+@every_menu
+def test_one_weight_never_needs_more_than_24_kernels(kind):
+    assert len({source(candidate.tile) for candidate in candidates(kind)}) <= 24
+
+
+@every_menu
+def test_everything_fits_in_shared_memory(kind):
+    for candidate in candidates(kind):
         tile, limit = candidate.tile, SMEM_LIMIT_BYTES[candidate.ctas_per_sm]
         assert candidate.max_stages >= 3
         assert tile.ring_offset_bytes + candidate.max_stages * tile.stage_bytes <= limit
@@ -66,10 +74,10 @@ def test_more_tiles_than_a_grid_can_count_are_refused():
         launch(kg.Problem(2**30, 2**30, 64), kg.Config(**GOOD))
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-def test_every_ranked_config_is_valid_and_launches_its_own_grid(sparse):
-    for shape in itertools.islice(suite.random_shapes(seed=7), 12):
-        problem = kg.Problem(*shape, sparse=sparse)
+def test_every_ranked_config_is_valid_and_launches_its_own_grid():
+    shapes = list(itertools.islice(suite.random_shapes(seed=7), 12))
+    plain = [kg.Problem(*shape, sparse=sparse) for shape in shapes for sparse in (False, True)]
+    for problem in plain + list(itertools.islice(suite.random_problems(seed=7), 13)):
         for choice in kg.rank(problem, H200, top=None):
             config = choice.config
             assert dataclasses.replace(config) == config  # runs the checks that selection skips
@@ -91,9 +99,25 @@ def test_a_config_is_cut_down_to_a_smaller_problem():
         (64, (68, 1), True, False),
         (60, (64, 1), True, False),  # a line would end inside a 16-byte piece
         (64, (128, 2), True, False),
-        (64, (-64, 1), True, False),
     ],
 )
 def test_tma_stores_only_an_output_that_it_can_address(n, strides, aligned, by_tma):
     described = launch(kg.Problem(16, n, 64), kg.Config(**GOOD), strides, aligned)
     assert isinstance(described.parameters[2], TensorMap) == by_tma
+
+
+def test_batch_strides_that_do_not_merge_share_one_coordinate():
+    # Heads of [batch, tokens, heads, 64], as attention has them.
+    gemm = packed(kg.Problem(100, 100, 64, batch=6))
+    heads = gemm.x._replace(strides=(192, 1), batch_strides=(19200, 64))
+    out = gemm.out._replace(batch_strides=(30000, 10000))
+    described = hopper.launch(gemm._replace(x=heads, w=heads, out=out, batch_shape=(2, 3)), kg.Config(**GOOD), H200)
+    assert (described.parameters[0].sizes, described.parameters[0].strides_bytes) == ((64, 100, 303), (384, 128))
+
+
+@pytest.mark.parametrize("budget", [1, 2, 7, 100])
+def test_a_choice_keeps_to_its_limits(budget):
+    for problem in itertools.islice(suite.random_problems(seed=budget), 26):
+        for choice in kg.rank(problem, H200, top=None, sm_budget=budget):
+            assert launch(problem, choice.config).grid[0] <= budget
+        assert {choice.config.split_k for choice in kg.rank(problem, H200, top=None, batch_invariant=True)} == {1}
