@@ -7,17 +7,24 @@ import argparse
 import contextlib
 import csv
 import functools
+import math
 import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
 import kirigemm as kg
-from kirigemm import dtypes
+from kirigemm import dtypes, jit, steps
 from kirigemm.bench import operands, suite, timing
+from kirigemm.kernels.gemm import Epilogue, View, packed
 
 UNALIGNED = ((1024, 50257, 768), (1023, 1023, 1023), (4097, 4097, 4097))
+# Block m, n and k, warps and stages.
+TRITON_CONFIGS = ((128, 256, 64, 8, 3), (256, 128, 64, 8, 3), (128, 128, 64, 4, 4), (128, 128, 64, 8, 3), (128, 128, 32, 4, 4),
+                  (64, 256, 32, 4, 4), (128, 64, 32, 4, 4), (64, 128, 64, 4, 4), (64, 64, 64, 4, 4), (64, 32, 32, 2, 5))  # fmt: skip
 # Matrices in the batch, tokens, and the width of a head: GPT-2, BERT, ViT-like, and Llama at three lengths.
 ATTENTION = ((96, 1024, 64), (384, 512, 64), (768, 256, 64), (256, 512, 128), (128, 1024, 128), (32, 2048, 128))
 
@@ -90,16 +97,67 @@ def bias_gelu(m, n, k):
     )
 
 
+def unaligned(m, n, k):
+    """With the Triton tutorial's kernel as well, in each of a few configs. The fastest stands for an autotuned one."""
+    from kirigemm.bench import triton_matmul
+
+    contenders, expected = laid_out(m, n, k, "nt")
+    x, sizes = operands.random((m, k), dtypes.BF16), triton_matmul.integers(kg.Problem(m, n, k))
+
+    def triton(config, w):
+        rows, columns, depth, warps, stages = config
+        out = x.new_empty(m, n)
+        kernel = triton_matmul.matmul[(-(-m // rows) * -(-n // columns),)]
+        kernel(x, w, out, *sizes.values(), rows, columns, depth, 8, num_warps=warps, num_stages=stages)
+
+    tried = {config: over(weights((n, k), dtypes.BF16), functools.partial(triton, config)) for config in TRITON_CONFIGS}
+    times_us = timing.compare(tried, timing.MAX_CALLS, 500, turns=3)
+    return contenders | {"triton": tried[min(times_us, key=times_us.get)]}, expected
+
+
+class Group(NamedTuple):
+    build: Callable
+    shapes: Sequence = suite.SUITE  # m, n, k, and perhaps a batch
+    # Only so that the kernels can be compiled ahead, on every core.
+    kinds: Sequence = ({},)
+    epilogue: Epilogue = Epilogue()
+
+
+def fp8_group(fast):
+    kinds = [{"dtype": "e4m3", "sparse": sparse, "fast_accumulate": fast} for sparse in (False, True)]
+    return Group(functools.partial(fp8, fast=fast), kinds=kinds, epilogue=Epilogue(scalars=True))
+
+
 GROUPS = {
-    "fp8": (functools.partial(fp8, fast=False), suite.SUITE),
-    "fp8-fast": (functools.partial(fp8, fast=True), suite.SUITE),
-    "int8": (int8, [shape for shape in suite.SUITE if shape[0] > 16]),  # torch._int_mm takes no fewer rows
-    "tf32": (tf32, suite.SUITE),
-    **{layout: (functools.partial(laid_out, layout=layout), suite.SUITE) for layout in ("nn", "tt", "tn")},
-    "attention": (attention, [(t, *sizes, heads) for heads, t, d in ATTENTION for sizes in ((t, d), (d, t))]),
-    "unaligned": (functools.partial(laid_out, layout="nt"), UNALIGNED),
-    "bias-gelu": (bias_gelu, suite.SUITE),
+    "fp8": fp8_group(fast=False),
+    "fp8-fast": fp8_group(fast=True),
+    "int8": Group(int8, [shape for shape in suite.SUITE if shape[0] > 16], [{"dtype": "int8"}]),  # as torch._int_mm
+    "tf32": Group(tf32, kinds=[{"dtype": "tf32"}]),
+    **{
+        # A lone row has no layout.
+        layout: Group(
+            functools.partial(laid_out, layout=layout), kinds=[{"layout": layout}, {"layout": f"n{layout[1]}"}]
+        )
+        for layout in ("nn", "tt", "tn")
+    },
+    "attention": Group(
+        attention,
+        [(t, *sizes, heads) for heads, t, d in ATTENTION for sizes in ((t, d), (d, t))],
+        [{}, {"layout": "nn"}],
+    ),
+    "unaligned": Group(unaligned, UNALIGNED),
+    "bias-gelu": Group(bias_gelu, epilogue=Epilogue(bias=View(dtypes.BF16, (0, 1)), activation=kg.Activation("gelu"))),
 }
+
+
+def problem_of(shape, **kind):
+    return kg.Problem(*shape[:3], batch=math.prod(shape[3:]), **kind)
+
+
+def compile_ahead(groups):
+    gpu = kg.gpu(None)
+    gemms = [packed(problem_of(s, **kind), g.epilogue) for g in groups for s in g.shapes for kind in g.kinds]
+    jit.compile_all({source for gemm in gemms for source in steps.build(gemm, gpu).sources}, gpu.arch)
 
 
 def measure(build, shape):
@@ -107,7 +165,7 @@ def measure(build, shape):
     for name, wanted in expected.items():
         wanted = wanted.float()
         torch.testing.assert_close(contenders[name](0).float(), wanted, rtol=2**-6, atol=float(wanted.std()) / 8)
-    expected_us = kg.select(kg.Problem(*shape[:3], batch=shape[-1] if len(shape) > 3 else 1)).latency_us
+    expected_us = kg.select(problem_of(shape)).latency_us
     return timing.compare(contenders, timing.MAX_CALLS, expected_us)
 
 
@@ -119,8 +177,10 @@ def main():
     torch.backends.cuda.matmul.allow_tf32 = True
     rows = [("group", "shape", "contender", "us")]
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
-    for group in arguments.groups or GROUPS:
-        build, shapes = GROUPS[group]
+    names = arguments.groups or list(GROUPS)
+    compile_ahead([GROUPS[name] for name in names])
+    for group in names:
+        build, shapes = GROUPS[group][:2]
         times_us = {shape: measure(build, shape) for shape in shapes}
         rows += [(group, "x".join(map(str, s)), name, f"{us:.2f}") for s in shapes for name, us in times_us[s].items()]
         for name in times_us[shapes[0]].keys() - {"cublas"}:

@@ -15,7 +15,7 @@ from kirigemm.kernels.epilogue import PLAIN, Fusion
 from kirigemm.kernels.hopper.source import source
 from kirigemm.kernels.hopper.tile import SMEM_LIMIT_BYTES, Tile, menu
 
-SPARSE_MULTIPLY = r"[HQI]GMMA\.SP.* R(\d+), 0x[01]"
+SPARSE_MULTIPLY = r"[HQI]GMMA\.SP.* R(\d+)(?:, 0x[01])?(?:, gsb0)? ;"
 
 
 def kind(*words, **fields):

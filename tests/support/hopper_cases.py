@@ -2,7 +2,6 @@
 
 import dataclasses
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -18,8 +17,7 @@ OUT_LAYOUTS = ("rows", "columns", "unaligned")
 
 
 def compile_configs(configs, kind, fusion=PLAIN):
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda code: jit.cubin(code, "sm_90"), {source(tile_of(c, kind, fusion)) for c in configs}))
+    jit.compile_all({source(tile_of(config, kind, fusion)) for config in configs}, "sm_90")
 
 
 def compile_menu(sparse, dtype):

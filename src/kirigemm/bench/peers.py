@@ -4,12 +4,11 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import torch
 
-from kirigemm import __version__, cards, jit, ops, selection, sparse
+from kirigemm import __version__, cards, jit, ops, selection, sparse, steps
 from kirigemm.bench import cusparselt, timing
 from kirigemm.bench.results import Result
 from kirigemm.bench.suite import Shape
@@ -18,7 +17,7 @@ from kirigemm.errors import KirigemmError, UnavailableError
 from kirigemm.hardware import Gpu
 from kirigemm.jit import nvrtc
 from kirigemm.jit.libraries import open_first
-from kirigemm.kernels import hopper
+from kirigemm.kernels.gemm import packed
 from kirigemm.problem import Problem
 
 # Multiplies by the weight copy that an index below `timing.MAX_CALLS` picks, and returns the result.
@@ -179,15 +178,11 @@ def _noting_failure(result: Result, *names: str) -> Iterator[None]:
 
 def _precompile(problems: Sequence[Problem]) -> None:
     """Fills the disk cache on every core. A kernel that fails here fails again, and is reported, when it is called."""
-    gpu, sources = _gpu(), set()
-    for problem in problems:
-        with contextlib.suppress(KirigemmError):
-            config, n, k = selection.select(problem, gpu).config, problem.n, problem.k
-            launch = hopper.launch(problem, config, gpu, x_stride=k, w_stride=k, out_strides=(n, 1), out_aligned=True)
-            sources.add(launch.source)
-    with ThreadPoolExecutor() as pool:
-        for source in sources:
-            pool.submit(jit.cubin, source, "sm_90")
+    with contextlib.suppress(KirigemmError):
+        gpu = _gpu()
+        jit.compile_all(
+            {source for problem in problems for source in steps.build(packed(problem), gpu).sources}, gpu.arch
+        )
 
 
 def _gpu() -> Gpu:

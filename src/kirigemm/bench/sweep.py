@@ -6,7 +6,6 @@ import random
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
@@ -83,8 +82,7 @@ def main(
     problems += itertools.islice(unseen, others)
     device = runtime.current_device()
     gpu = cards.present_gpu(device)
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda code: jit.cubin(code, gpu.arch), set(map(source, tiles_of(problems)))))
+    jit.compile_all(map(source, tiles_of(problems)), gpu.arch)
     times_us = {}
     try:
         for problem in track(problems, description="Timing"):
