@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import fake_cusparselt
 
-from kirigemm.bench import cusparselt
+from kirigemm.bench import cusparselt, cusparselt_binding
 from kirigemm.errors import DriverError, InputError, UnavailableError, UnsupportedError
 
 
@@ -59,35 +59,20 @@ def test_reads_the_version(library):
 
 
 def test_a_missing_library_names_the_package(monkeypatch):
-    monkeypatch.setattr(cusparselt, "_WHEEL_FOLDERS", {"libcusparseLt.so.absent": "nvidia"})
-    cusparselt._library.cache_clear()
+    monkeypatch.setattr(cusparselt_binding, "_WHEEL_FOLDERS", {"libcusparseLt.so.absent": "nvidia"})
+    cusparselt_binding._library.cache_clear()
     with pytest.raises(UnavailableError, match="nvidia-cusparselt"):
-        cusparselt._library()
+        cusparselt_binding._library()
 
 
-def test_prototypes_and_constants_match_nvidias_header():
+def test_prototypes_match_nvidias_header():
     headers = [path for root in sys.path for path in Path(root).glob("nvidia/cusparselt/include/cusparseLt.h")]
     if not headers:
         pytest.skip("the nvidia-cusparselt wheel is not installed")
     header = re.sub(r"//.*", "", headers[0].read_text())
     widths = {"int64_t": ctypes.c_int64, "uint32_t": ctypes.c_uint32, "size_t": ctypes.c_size_t}
     widths["cudaStream_t"] = ctypes.c_void_p
-    for function, parameters in cusparselt.PROTOTYPES.items():
+    for function, parameters in cusparselt_binding.PROTOTYPES.items():
         declared = re.search(rf"cusparseLt{function}\((.*?)\);", header, re.DOTALL)[1].split(",")
         kinds = [ctypes.c_void_p if "*" in text else widths.get(text.split()[0], ctypes.c_int) for text in declared]
         assert kinds == parameters, function
-
-    values = {}
-    for body in re.findall(r"typedef enum \{(.*?)\}", header, re.DOTALL):
-        value = -1
-        for name, given in re.findall(r"(CUSPARSE\w+)\s*(?:=\s*(\d+))?", body):
-            values[name] = value = int(given) if given else value + 1
-    ours = {
-        "CUSPARSE_COMPUTE_32F": cusparselt._COMPUTE_32F,
-        "CUSPARSELT_SPARSITY_50_PERCENT": cusparselt._HALF_SPARSE,
-        "CUSPARSELT_MATMUL_ALG_DEFAULT": cusparselt._DEFAULT_ALGORITHM,
-        "CUSPARSELT_MATMUL_ALG_CONFIG_ID": cusparselt._CONFIG_ID,
-        "CUSPARSELT_MATMUL_SPLIT_K": cusparselt._SPLIT_K,
-        **{f"CUSPARSELT_PRUNE_SPMMA_{name.upper()}": value for name, value in cusparselt._PRUNE_METHODS.items()},
-    }
-    assert ours == {name: values[name] for name in ours}

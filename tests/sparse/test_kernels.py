@@ -39,7 +39,7 @@ def kernels(compiler, capfd):
     @contextlib.contextmanager
     def running():
         device = mock.patch.object(_backend, "HostBackend", return_value=_device.DeviceBackend(0))
-        with device, mock.patch.object(_device, "launcher_for", launcher):
+        with device, mock.patch.object(_device, "_launcher", launcher):
             yield
 
     yield Runner(np.array, running)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from kirigemm import sparse
-from kirigemm.bench import cusparselt
+from kirigemm.bench import cusparselt, cusparselt_binding
 
 INVALID_VALUE, NOT_SUPPORTED = 3, 10
 
@@ -19,10 +19,10 @@ INVALID_VALUE, NOT_SUPPORTED = 3, 10
 def install(monkeypatch):
     fake = FakeCusparselt()
     library = types.SimpleNamespace(cusparseLtGetErrorString=lambda status: f"status {status}".encode())
-    for name, parameters in cusparselt.PROTOTYPES.items():
+    for name, parameters in cusparselt_binding.PROTOTYPES.items():
         setattr(library, f"cusparseLt{name}", ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(fake.entry(name)))
-    monkeypatch.setattr(cusparselt, "_library", lambda: library)
-    monkeypatch.setattr(cusparselt, "_handle", lambda ordinal: cusparselt._Record())
+    monkeypatch.setattr(cusparselt_binding, "_library", lambda: library)
+    monkeypatch.setattr(cusparselt, "_handle", lambda library, ordinal: library.init())
     monkeypatch.setattr(cusparselt, "_stream", lambda: 0x5EA)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     return fake
@@ -53,6 +53,9 @@ class FakeCusparselt:
 
     def destroy(self, record):
         del self.records[record]
+
+    def Init(self, handle):
+        assert handle % 16 == 0
 
     def GetVersion(self, handle, version):
         store(ctypes.c_int, version, 801)

@@ -1,67 +1,35 @@
-"""NVIDIA's cuSPARSELt as a peer in benchmarks, called directly on the copy that torch brings.
+"""A client of cuSPARSELt for benchmarks. It drives NVIDIA's library, or any module with nvmath's interface to it.
 
 torch's own wrapper builds a plan at every call, which would say more about the wrapper than about the library.
 Here the plan, the workspace and the padding of the tokens are all made beforehand, and a call is one
-`cusparseLtMatmul` on the current stream, which a CUDA graph can capture.
+`matmul` on the current stream, which a CUDA graph can capture.
 """
 
 import contextlib
 import ctypes
 import functools
-from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import Any, Self
 
 import torch
 
-from kirigemm.errors import DriverError, InputError, UnavailableError, UnsupportedError, unknown_name
-from kirigemm.jit.libraries import open_first
-
-_WHEEL_FOLDERS = {"libcusparseLt.so.0": "nvidia/cusparselt/lib"}
-
-_MATRIX = [c_void_p, c_void_p, c_int64, c_int64, c_int64, c_uint32, c_int, c_int]
-_MATMUL = [*[c_void_p] * 10, c_int]
-# The parameters of each function, named without its "cusparseLt". All return a status.
-PROTOTYPES: dict[str, list[Any]] = {
-    "Init": [c_void_p],
-    "GetVersion": [c_void_p, c_void_p],
-    "DenseDescriptorInit": _MATRIX,
-    "StructuredDescriptorInit": [*_MATRIX, c_int],
-    "MatDescriptorDestroy": [c_void_p],
-    "MatmulDescriptorInit": [c_void_p, c_void_p, c_int, c_int, c_void_p, c_void_p, c_void_p, c_void_p, c_int],
-    "MatmulAlgSelectionInit": [c_void_p, c_void_p, c_void_p, c_int],
-    "MatmulAlgSelectionDestroy": [c_void_p],
-    "MatmulAlgGetAttribute": [c_void_p, c_void_p, c_int, c_void_p, c_size_t],
-    "MatmulPlanInit": [c_void_p] * 4,
-    "MatmulPlanDestroy": [c_void_p],
-    "MatmulGetWorkspace": [c_void_p] * 3,
-    "Matmul": _MATMUL,
-    "MatmulSearch": _MATMUL,
-    "SpMMAPrune": [c_void_p, c_void_p, c_void_p, c_void_p, c_int, c_void_p],
-    "SpMMACompressedSize": [c_void_p] * 4,
-    "SpMMACompress": [c_void_p] * 6,
-}
+from kirigemm.bench import cusparselt_binding
+from kirigemm.compat.cusparselt import ComputeType, MatmulAlg, MatmulAlgAttribute, PruneAlg, Sparsity
+from kirigemm.errors import InputError, UnsupportedError, unknown_name
 
 _DATA_TYPES = {torch.float16: 2, torch.bfloat16: 14}
-_PRUNE_METHODS = {"tile": 0, "strip": 1}
+_PRUNE_METHODS = {"tile": PruneAlg.SPMMA_TILE, "strip": PruneAlg.SPMMA_STRIP}
 _COLUMN_MAJOR, _ROW_MAJOR = 1, 2
 _AS_STORED, _TRANSPOSED = 0, 1
-_COMPUTE_32F = 2
-_HALF_SPARSE = 0
-_DEFAULT_ALGORITHM = 0
-_CONFIG_ID, _SPLIT_K = 0, 3
 _ALIGNMENT_BYTES = 16
 _TOKEN_MULTIPLE, _WEIGHT_MULTIPLE = 8, 16
-
-# Room for any of the library's opaque records, which need 16-byte alignment and took 13 KB before version 0.7.
-_Record = ctypes.c_longdouble * 1024
+_ONE, _ZERO = ctypes.c_float(1), ctypes.c_float(0)
 
 
-def version() -> str:
+def version(library: ModuleType = cusparselt_binding) -> str:
     """The version of the cuSPARSELt in use, such as "0.8.0"."""
-    number = c_int()
-    _call("GetVersion", _handle(torch.cuda.current_device()), byref(number))
-    return f"{number.value // 1000}.{number.value % 1000 // 100}.{number.value % 100}"
+    number = library.get_version(_handle(library, torch.cuda.current_device()))
+    return f"{number // 1000}.{number % 1000 // 100}.{number % 100}"
 
 
 def pad_tokens(x: torch.Tensor) -> torch.Tensor:
@@ -77,7 +45,7 @@ class Plan:
     result lies in memory as `x @ w.T` does. Use it in a `with` block, which frees the library's records.
     """
 
-    def __init__(self, weight: torch.Tensor, tokens: int = 128) -> None:
+    def __init__(self, weight: torch.Tensor, tokens: int = 128, library: ModuleType = cusparselt_binding) -> None:
         n, k = weight.shape
         if weight.dtype not in _DATA_TYPES or n % _WEIGHT_MULTIPLE or k % _WEIGHT_MULTIPLE:
             raise UnsupportedError(
@@ -86,8 +54,8 @@ class Plan:
             )
         self._m, self._n, self._k = tokens + -tokens % _TOKEN_MULTIPLE, n, k
         self._dtype, self._device = weight.dtype, weight.device
-        self._handle = _handle(torch.cuda.current_device())
-        self._product, self._algorithm, self._plan = _Record(), _Record(), _Record()
+        self._library, self._handle = library, _handle(library, torch.cuda.current_device())
+        self._stream = ctypes.c_void_p()
         with contextlib.ExitStack() as records:
             self._describe(records)
             self._allocate()
@@ -95,13 +63,21 @@ class Plan:
 
     def search(self, x: torch.Tensor, pruned: torch.Tensor) -> None:
         """Lets the library time its kernels and keep the fastest. Compress afterwards: the format may change."""
-        self._multiply("MatmulSearch", x, self.compress(pruned))
+        compressed = self.compress(pruned)
+        self._library.matmul_search(*self.arguments(x, compressed))
         self._allocate()
 
     def __call__(self, x: torch.Tensor, compressed: torch.Tensor) -> torch.Tensor:
         """`x @ w.T`, in a buffer that the plan owns and the next call overwrites."""
-        self._multiply("Matmul", x, compressed)
+        self._library.matmul(*self.arguments(x, compressed))
         return self._out
+
+    def arguments(self, x: torch.Tensor, compressed: torch.Tensor) -> tuple[int, ...]:
+        """Those of the library's `matmul`, for the current stream."""
+        self._stream.value = _stream()
+        inputs, out = (self._compressed_address(compressed), self._address(x, self._m)), self._out.data_ptr()
+        alpha, beta, streams = map(ctypes.addressof, (_ONE, _ZERO, self._stream))
+        return self._handle, self._plan, alpha, *inputs, beta, out, out, self._workspace.data_ptr(), streams, 1
 
     def prune(self, weight: torch.Tensor, method: str, out: torch.Tensor | None = None) -> torch.Tensor:
         """`weight` made 2:4 by the method "strip" or "tile"."""
@@ -109,18 +85,19 @@ class Plan:
             raise unknown_name("pruning method", method, _PRUNE_METHODS)
         out = torch.empty_like(weight) if out is None else out
         source, target = (self._address(matrix, self._n) for matrix in (weight, out))
-        _call("SpMMAPrune", self._handle, self._product, source, target, _PRUNE_METHODS[method], _stream())
+        self._library.sp_mma_prune(self._handle, self._product, source, target, _PRUNE_METHODS[method], _stream())
         return out
 
     def compress(self, pruned: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         """The bytes of `pruned` in the library's format. It does not check that the matrix is 2:4."""
         out = self._bytes(self._compressed_bytes) if out is None else out
         source, target = self._address(pruned, self._n), self._compressed_address(out)
-        _call("SpMMACompress", self._handle, self._plan, source, target, self._scratch.data_ptr(), _stream())
+        self._library.sp_mma_compress(self._handle, self._plan, source, target, self._scratch.data_ptr(), _stream())
         return out
 
     def __str__(self) -> str:
-        return f"algorithm {self._setting(_CONFIG_ID)}, split-K {self._setting(_SPLIT_K)}"
+        config, split = map(self._setting, (MatmulAlgAttribute.CONFIG_ID, MatmulAlgAttribute.SPLIT_K))
+        return f"algorithm {config}, split-K {split}"
 
     def __enter__(self) -> Self:
         return self
@@ -129,42 +106,39 @@ class Plan:
         self._records.close()
 
     def _describe(self, records: contextlib.ExitStack[Any]) -> None:
-        def matrix(kind: str, rows: int, columns: int, order: int, *sparsity: int) -> object:
-            record, stride = _Record(), columns if order == _ROW_MAJOR else rows
-            layout = (rows, columns, stride, _ALIGNMENT_BYTES, _DATA_TYPES[self._dtype], order, *sparsity)
-            _call(f"{kind}DescriptorInit", self._handle, record, *layout)
-            records.callback(_call, "MatDescriptorDestroy", record)
+        library = self._library
+
+        def made(init: Any, destroy: Any, *arguments: int) -> int:
+            record = int(init(self._handle, *arguments))
+            records.callback(destroy, record)
             return record
 
-        w = matrix("Structured", self._n, self._k, _ROW_MAJOR, _HALF_SPARSE)
-        x = matrix("Dense", self._m, self._k, _ROW_MAJOR)
-        out = matrix("Dense", self._n, self._m, _COLUMN_MAJOR)
-        _call(
-            "MatmulDescriptorInit", self._handle, self._product, _AS_STORED, _TRANSPOSED, w, x, out, out, _COMPUTE_32F
+        def matrix(init: Any, rows: int, columns: int, order: int, *sparsity: int) -> int:
+            stride = columns if order == _ROW_MAJOR else rows
+            layout = (rows, columns, stride, _ALIGNMENT_BYTES, _DATA_TYPES[self._dtype], order, *sparsity)
+            return made(init, library.mat_descriptor_destroy, *layout)
+
+        w = matrix(library.structured_descriptor_init, self._n, self._k, _ROW_MAJOR, Sparsity.SPARSITY_50_PERCENT)
+        x = matrix(library.dense_descriptor_init, self._m, self._k, _ROW_MAJOR)
+        out = matrix(library.dense_descriptor_init, self._n, self._m, _COLUMN_MAJOR)
+        operands = (_AS_STORED, _TRANSPOSED, w, x, out, out, ComputeType.COMPUTE_32F)
+        self._product = made(library.matmul_descriptor_init, library.matmul_descriptor_destroy, *operands)
+        self._algorithm = made(
+            library.matmul_alg_selection_init, library.matmul_alg_selection_destroy, self._product, MatmulAlg.DEFAULT
         )
-        _call("MatmulAlgSelectionInit", self._handle, self._algorithm, self._product, _DEFAULT_ALGORITHM)
-        records.callback(_call, "MatmulAlgSelectionDestroy", self._algorithm)
-        _call("MatmulPlanInit", self._handle, self._plan, self._product, self._algorithm)
-        records.callback(_call, "MatmulPlanDestroy", self._plan)
+        self._plan = made(library.matmul_plan_init, library.matmul_plan_destroy, self._product, self._algorithm)
 
     def _allocate(self) -> None:
         """The buffers that the plan's algorithm needs."""
-        workspace, compressed, scratch = c_size_t(), c_size_t(), c_size_t()
-        _call("MatmulGetWorkspace", self._handle, self._plan, byref(workspace))
-        _call("SpMMACompressedSize", self._handle, self._plan, byref(compressed), byref(scratch))
-        self._compressed_bytes = compressed.value
-        self._workspace, self._scratch = self._bytes(workspace.value), self._bytes(scratch.value)
+        self._compressed_bytes, scratch_bytes = self._library.sp_mma_compressed_size(self._handle, self._plan)
+        self._workspace = self._bytes(self._library.matmul_get_workspace(self._handle, self._plan))
+        self._scratch = self._bytes(scratch_bytes)
         self._out = torch.zeros(self._m, self._n, dtype=self._dtype, device=self._device)
 
-    def _multiply(self, function: str, x: torch.Tensor, compressed: torch.Tensor) -> None:
-        inputs = self._compressed_address(compressed), self._address(x, self._m)
-        alpha, beta, out = byref(c_float(1)), byref(c_float(0)), self._out.data_ptr()
-        workspace, streams = self._workspace.data_ptr(), (c_void_p * 1)(_stream())
-        _call(function, self._handle, self._plan, alpha, *inputs, beta, out, out, workspace, streams, 1)
-
     def _setting(self, attribute: int) -> int:
-        value = c_int()
-        _call("MatmulAlgGetAttribute", self._handle, self._algorithm, attribute, byref(value), ctypes.sizeof(value))
+        value = ctypes.c_int()
+        cell = ctypes.addressof(value), ctypes.sizeof(value)
+        self._library.matmul_alg_get_attribute(self._handle, self._algorithm, attribute, *cell)
         return value.value
 
     def _bytes(self, count: int) -> torch.Tensor:
@@ -187,27 +161,6 @@ def _stream() -> int:
 
 
 @functools.cache
-def _handle(ordinal: int) -> object:
+def _handle(library: ModuleType, ordinal: int) -> int:
     """The library's state for the current device, whose number is `ordinal`. It lasts as long as the process."""
-    handle = _Record()
-    _call("Init", handle)
-    return handle
-
-
-def _call(function: str, *arguments: object) -> None:
-    library = _library()
-    if status := getattr(library, f"cusparseLt{function}")(*arguments):
-        raise DriverError(f"cusparseLt{function} failed: {library.cusparseLtGetErrorString(status).decode()}.")
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    library = open_first(_WHEEL_FOLDERS)
-    if library is None or not hasattr(library, "cusparseLtGetErrorString"):
-        raise UnavailableError(
-            "cuSPARSELt is missing or too old. It comes with torch's CUDA builds, or as nvidia-cusparselt-cu13."
-        )
-    for function, parameters in PROTOTYPES.items():
-        getattr(library, f"cusparseLt{function}").argtypes = parameters
-    library.cusparseLtGetErrorString.restype = ctypes.c_char_p
-    return library
+    return int(library.init())

@@ -25,23 +25,21 @@ class DeviceBackend:
 
     def prune(self, weights: Array, scores: Array | None, method: str, out: Array) -> int | None:
         operands = _operand(weights), _operand(scores) if scores else None, _operand(out)
-        launcher = launcher_for(self.device, launches.prune, Shape(*weights.shape), method, *operands, Faults.LOCATE)
+        launcher = _launcher(self.device, launches.prune, Shape(*weights.shape), method, *operands, Faults.LOCATE)
         return _first_fault(launcher, weights, scores or weights, out)
 
     def first_crowded_group(self, weights: Array) -> int | None:
-        launcher = launcher_for(self.device, launches.check, Shape(*weights.shape), _operand(weights), Faults.LOCATE)
+        launcher = _launcher(self.device, launches.check, Shape(*weights.shape), _operand(weights), Faults.LOCATE)
         return _first_fault(launcher, weights, weights)
 
     def compress(self, weights: Array, data: Array) -> int | None:
-        launcher = launcher_for(self.device, launches.compress, Shape(*weights.shape), _operand(weights), Faults.LOCATE)
+        launcher = _launcher(self.device, launches.compress, Shape(*weights.shape), _operand(weights), Faults.LOCATE)
         return _first_fault(launcher, weights, data)
 
     def expand(self, data: Array, out: Array) -> None:
         if data.address % _DATA_ALIGNMENT_BYTES:
             raise InputError(f"A sparse matrix's data must start on a multiple of {_DATA_ALIGNMENT_BYTES} bytes.")
-        launcher_for(self.device, launches.expand, Shape(*out.shape), out.dtype)(
-            data.stream(), data.address, out.address
-        )
+        _launcher(self.device, launches.expand, Shape(*out.shape), out.dtype)(data.stream(), data.address, out.address)
 
 
 def _operand(array: Array) -> launches.Operand:
@@ -49,7 +47,7 @@ def _operand(array: Array) -> launches.Operand:
 
 
 @functools.lru_cache(maxsize=256)
-def launcher_for(device: int, describe_launch: Callable[..., Launch], *arguments: Any) -> Callable[..., None]:
+def _launcher(device: int, describe_launch: Callable[..., Launch], *arguments: Any) -> Callable[..., None]:
     from kirigemm.bind import bind  # work on the CPU needs no compiler
 
     return bind(describe_launch(*arguments), device)

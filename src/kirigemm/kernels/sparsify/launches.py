@@ -117,5 +117,5 @@ def _launch(source: Source, shape: Shape, cta: tuple[int, int], pointers: int, *
         raise UnsupportedError(f"A {shape.n} x {shape.k} matrix is past the limit of {_MAX_GRID_X:,} thread blocks.")
     layers = -(-shape.batches // _MAX_GRID_Y)
     strides = (struct.pack("<3q", *operand.strides, operand.batch_stride) for operand in operands)
-    parameters = (*map(Pointer, range(pointers)), struct.pack("<3I", *shape), *strides)
-    return Launch(source, (ctas, -(-shape.batches // layers), layers), _THREADS, parameters)
+    grid = (ctas, -(-shape.batches // layers), layers)
+    return Launch(source, grid, _THREADS, (*map(Pointer, range(pointers)), struct.pack("<3I", *shape), *strides))

@@ -1,0 +1,113 @@
+"""From descriptors to the library's own description of a product, and on to its launches."""
+
+import enum
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kirigemm import cards, selection, steps
+from kirigemm.activation import Activation
+from kirigemm.bind import bind_steps
+from kirigemm.compat.cusparselt._algorithms import Algorithm
+from kirigemm.compat.cusparselt._handles import Handle
+from kirigemm.compat.cusparselt._matrices import Matrix
+from kirigemm.compat.cusparselt._products import Operands, Terms
+from kirigemm.dtypes import FP32, DType
+from kirigemm.kernels.gemm import Epilogue, Gemm, View
+from kirigemm.kernels.sparsify.layout import compressed_shape
+from kirigemm.problem import Problem
+from kirigemm.settings import Settings
+
+_CARD_WITHOUT_A_GPU = "h200"
+_MAX_REMEMBERED = 1024  # so that a program which makes a plan for every call finds its launches again
+
+
+class Scaling(enum.IntEnum):
+    """What a call's alpha and beta ask of the epilogue. The less they ask, the quicker the kernel."""
+
+    NONE = 0
+    ALPHA = 1
+    ALPHA_AND_BETA = 2
+
+
+class Recipe(NamedTuple):
+    """All that decides a call's launches."""
+
+    handle: Handle
+    settings: Settings
+    operands: Operands
+    terms: Terms
+    algorithm: Algorithm
+    biased: bool
+    scaling: Scaling
+
+
+def compressed_bytes(weights: Matrix) -> int:
+    """Of one matrix of the batch, with k along its rows."""
+    return math.prod(compressed_shape(weights.rows, weights.cols, weights.dtype))
+
+
+@functools.lru_cache(_MAX_REMEMBERED)
+def planned(recipe: Recipe) -> steps.Steps:
+    ordinal, settings, gemm = recipe.handle.ordinal, recipe.settings, _gemm(recipe)
+    gpu = cards.resolve(_CARD_WITHOUT_A_GPU) if ordinal is None else cards.present_gpu(ordinal)
+    picked = steps.build(gemm, gpu, None, settings)
+    if recipe.algorithm.is_default or picked.problem is None:
+        return picked
+    ranked = selection.rank(
+        picked.problem,
+        gpu,
+        top=None,
+        family=settings.family,
+        sm_budget=settings.sm_budget,
+        batch_invariant=settings.batch_invariant,
+    )
+    return steps.build(gemm, gpu, recipe.algorithm.among([choice.config for choice in ranked]), settings)
+
+
+@functools.lru_cache(_MAX_REMEMBERED)
+def bound(recipe: Recipe) -> Callable[..., object]:
+    """Takes a stream, the addresses in the order of `Slot`, and the workspace."""
+    return bind_steps(planned(recipe), recipe.handle.device)
+
+
+def _gemm(recipe: Recipe) -> Gemm:
+    """The structured operand is the library's w, so where it is A the product is transposed."""
+    a, b, c, d = operands = recipe.operands
+    terms, w, flipped = recipe.terms, operands.weights, a.structured
+    x, c, d = (b.transposed(), c.transposed(), d.transposed()) if flipped else (a, c, d)
+    batch_shape = (d.num_batches,) * (d.num_batches > 1)
+
+    def view(dtype: DType, strides: tuple[int, int], batch_stride: int = 0) -> View:
+        return View(dtype, strides, (batch_stride,) * len(batch_shape))
+
+    def matrix(each: Matrix) -> View:
+        strides = each.strides[0] * (each.rows > 1), each.strides[1] * (each.cols > 1)
+        return view(each.dtype, strides, each.batch_stride)
+
+    def by_row_of_d(dtype: DType, batch_stride: int = 0) -> View:
+        step = int(a.rows > 1)
+        return view(dtype, (0, step) if flipped else (step, 0), batch_stride)._replace(aligned=False)
+
+    adds_c = recipe.scaling is Scaling.ALPHA_AND_BETA
+    epilogue = Epilogue(
+        scalars=recipe.scaling is not Scaling.NONE and not terms.alpha_vector_scaling,
+        alpha=by_row_of_d(FP32) if terms.alpha_vector_scaling else None,
+        bias=by_row_of_d(operands.bias_dtype, terms.bias_stride) if recipe.biased else None,
+        beta=by_row_of_d(FP32) if terms.alpha_vector_scaling and adds_c else None,
+        c=matrix(c) if adds_c else None,
+        activation=_activation(terms),
+    )
+    problem = Problem(x.rows, w.rows, w.cols, x.dtype, True, batch=d.num_batches, out_dtype=d.dtype)
+    x_view = matrix(x)._replace(dtype=problem.kind.x)
+    w_view = view(problem.kind.w, (0, 0), compressed_bytes(w) if w.batch_stride else 0)
+    return Gemm(problem, x_view, w_view, matrix(d), batch_shape, epilogue)
+
+
+def _activation(terms: Terms) -> Activation | None:
+    if terms.activation_gelu:
+        return Activation("gelu_tanh", scale=terms.activation_gelu_scaling)
+    if terms.activation_relu:
+        return Activation("relu", threshold=terms.activation_relu_threshold, bound=terms.activation_relu_upperbound)
+    return None

@@ -1,0 +1,154 @@
+"""Matmul descriptors: what may be multiplied, and the attributes of the epilogue."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kirigemm.compat.cusparselt._attributes import OF_PRODUCT, field
+from kirigemm.compat.cusparselt._enums import ComputeType, MatmulDescAttribute, MatmulMatrixScale, Operation, member
+from kirigemm.compat.cusparselt._handles import Registry, handles
+from kirigemm.compat.cusparselt._matrices import Matrix, matrices
+from kirigemm.compat.cusparselt._status import check_address, entry, failure, invalid, unsupported
+from kirigemm.dtypes import BF16, FP8, FP16, FP32, INT8, INT32, DType
+
+# The types of A and B, of C, and of D, with the compute type.
+_COMBINATIONS = {
+    *((dtype, dtype, dtype, ComputeType.COMPUTE_32F) for dtype in (BF16, FP16, FP32)),
+    (FP16, FP16, FP16, ComputeType.COMPUTE_16F),
+    *((INT8, out, out, ComputeType.COMPUTE_32I) for out in (INT8, INT32, FP16, BF16)),
+    *((dtype, out, out, ComputeType.COMPUTE_32F) for dtype in FP8 for out in (FP16, BF16, FP32)),
+    *((dtype, c, dtype, ComputeType.COMPUTE_32F) for dtype in FP8 for c in (FP16, BF16)),
+}
+
+
+class Terms(NamedTuple):
+    """The attributes that shape the kernel, under their own names."""
+
+    activation_relu: int = 0
+    activation_relu_upperbound: float = float(np.finfo(np.float32).max)
+    activation_relu_threshold: float = 0.0
+    activation_gelu: int = 0
+    activation_gelu_scaling: float = 1.0
+    alpha_vector_scaling: int = 0
+    beta_vector_scaling: int = 0
+    bias_stride: int = 0
+
+
+class Operands(NamedTuple):
+    """A is [m, k] and B is [k, n]: the transposes are applied."""
+
+    a: Matrix
+    b: Matrix
+    c: Matrix
+    d: Matrix
+
+    @property
+    def weights(self) -> Matrix:
+        """The structured operand, with k along its rows."""
+        return self.a if self.a.structured else self.b.transposed()
+
+    @property
+    def bias_dtype(self) -> DType:
+        return FP32 if self.a.dtype is INT8 else self.c.dtype
+
+
+@dataclass(slots=True)
+class Product:
+    operands: Operands
+    terms: Terms
+    others: dict[MatmulDescAttribute, int]  # pointers and scale modes; 0 where absent
+
+
+products: Registry[Product] = Registry("matmul descriptor")
+
+
+@entry
+def matmul_descriptor_init(
+    handle: int, op_a: int, op_b: int, mat_a: int, mat_b: int, mat_c: int, mat_d: int, compute_type: int
+) -> int:
+    """Describes `D = act(alpha * op(A) @ op(B) + beta * C + bias)`, of the matrices as they are now."""
+    handles[handle]
+    a = matrices[mat_a].transposed(bool(member(Operation, "op_a", op_a)))
+    b = matrices[mat_b].transposed(bool(member(Operation, "op_b", op_b)))
+    operands = Operands(a, b, matrices[mat_c], matrices[mat_d])
+    compute = member(ComputeType, "compute_type", compute_type)
+    _check_agreement(operands)
+    _check_support(operands, compute)
+    return products.add(Product(operands, Terms(), {}))
+
+
+@entry
+def matmul_descriptor_destroy(matmul_descr_ptr: int) -> None:
+    """Ends a matmul descriptor. What was made from it lives on."""
+    products.destroy(matmul_descr_ptr)
+
+
+@entry
+def matmul_desc_set_attribute(handle: int, matmul_descr: int, matmul_attribute: int, data: int, data_size: int) -> None:
+    """Sets a `MatmulDescAttribute` from host memory. Plans that were made already follow it."""
+    handles[handle]
+    product = products[matmul_descr]
+    attribute, cell = OF_PRODUCT.cell(matmul_attribute, data, data_size)
+    if field(attribute) in Terms._fields:
+        product.terms = _changed(product, attribute, cell.value)
+        return
+    if attribute is MatmulDescAttribute.BIAS_POINTER and cell.value:
+        check_address(attribute.name, cell.value, product.operands.bias_dtype.size_bytes)
+    if attribute.name.endswith("_SCALE_MODE"):
+        mode = member(MatmulMatrixScale, attribute.name, cell.value)
+        if mode is not MatmulMatrixScale.NONE:
+            raise unsupported(f"The scale mode {mode.name} is Blackwell's, and kirigemm does not run it. Use alpha.")
+    product.others[attribute] = cell.value
+
+
+@entry
+def matmul_desc_get_attribute(handle: int, matmul_descr: int, matmul_attribute: int, data: int, data_size: int) -> None:
+    """Writes a `MatmulDescAttribute` to host memory."""
+    handles[handle]
+    product = products[matmul_descr]
+    attribute, cell = OF_PRODUCT.cell(matmul_attribute, data, data_size)
+    if attribute is MatmulDescAttribute.SPARSE_MAT_POINTER:
+        raise failure("INTERNAL_ERROR", "SPARSE_MAT_POINTER can be set, but not read back.")
+    cell.value = getattr(product.terms, field(attribute), product.others.get(attribute, 0))
+
+
+def _check_agreement(operands: Operands) -> None:
+    a, b, c, d = operands
+    if a.structured == b.structured or c.structured or d.structured:
+        raise invalid("Exactly one of A and B must be structured, and neither C nor D.")
+    if a.cols != b.rows or any((out.rows, out.cols) != (a.rows, b.cols) for out in (c, d)):
+        names = ("op(A)", "op(B)", "C", "D")
+        shapes = (f"{name} is {each.rows} x {each.cols}" for name, each in zip(names, operands, strict=True))
+        raise invalid(f"The shapes do not make a product: {', '.join(shapes)}.")
+    if len({each.num_batches for each in operands}) > 1:
+        counts = ", ".join(str(each.num_batches) for each in operands)
+        raise invalid(f"A, B, C and D must have the same NUM_BATCHES, but have {counts}. BATCH_STRIDE 0 broadcasts.")
+    if d.distinct_batches < d.num_batches:
+        raise invalid("D's BATCH_STRIDE is 0, so that its batches would overwrite each other.")
+
+
+def _check_support(operands: Operands, compute: ComputeType) -> None:
+    a, b, c, d = operands
+    if a.dtype is not b.dtype or (a.dtype, c.dtype, d.dtype, compute) not in _COMBINATIONS:
+        raise unsupported(f"No kernel takes {a.dtype} by {b.dtype}, with {c.dtype} C, to {d.dtype} in {compute.name}.")
+    if c.strides != d.strides:
+        raise unsupported("C and D must have the same order and leading dimension.")
+    if a.dtype.bits == 8 and (a.strides[1], b.strides[0]) != (1, 1):
+        raise unsupported("With 8-bit inputs, the orders and transposes must leave k contiguous in both A and B.")
+
+
+def _changed(product: Product, attribute: MatmulDescAttribute, value: float) -> Terms:
+    operands, changes = product.operands, {field(attribute): value}
+    if math.isnan(value):
+        raise invalid(f"{attribute.name} must not be NaN.")
+    if attribute is MatmulDescAttribute.BIAS_STRIDE and value and value < operands.d.rows:
+        raise invalid(f"BIAS_STRIDE is {value}, but must be 0 or at least D's {operands.d.rows} rows.")
+    if attribute is MatmulDescAttribute.ACTIVATION_GELU_SCALING:
+        changes["activation_gelu"] = 1
+    if attribute is MatmulDescAttribute.BETA_VECTOR_SCALING and value:
+        changes["alpha_vector_scaling"] = 1
+    if changes.get("activation_gelu") and operands.d.dtype is not INT8:
+        raise invalid(f"GELU needs int8 inputs and an int8 D, not {operands.a.dtype} and {operands.d.dtype}.")
+    return product.terms._replace(**changes)  # type: ignore[arg-type]
