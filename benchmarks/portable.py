@@ -1,0 +1,141 @@
+"""The portable kernels against cuBLAS, on the card that is present.
+
+python benchmarks/portable.py                    # the model's pick, as a multiple of cuBLAS's speed
+python benchmarks/portable.py --every times.csv  # every candidate too, and the best of them
+"""
+
+import argparse
+import collections
+import contextlib
+import csv
+import statistics
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+import kirigemm as kg
+from kirigemm import cards, jit
+from kirigemm.bench import screening, suite, timing
+from kirigemm.bind import bind
+from kirigemm.hardware import Gpu
+from kirigemm.kernels import portable
+from kirigemm.kernels.gemm import Gemm, View
+from kirigemm.problem import LAYOUTS, Limits, Problem
+
+_COLUMNS = ("m", "n", "k", "dtype", "sparse", "layout", "tile_m", "tile_n", "split_k", "stages", "us")
+
+
+def problems() -> Iterator[tuple[str, Problem]]:
+    """Each with the group that it is averaged in. The slower and rarer types take the suite's first two weights."""
+    few = [shape for shape in suite.SUITE if shape[1:] in suite.WEIGHTS[:2]]
+    for dtype, sparse, shapes in (
+        ("bf16", False, suite.SUITE),
+        ("bf16", True, suite.SUITE),
+        ("fp32", False, few),
+        ("tf32", False, few),
+        ("e4m3", False, few),
+        ("int8", False, [shape for shape in few if shape[0] > 16]),  # torch._int_mm takes no fewer rows
+    ):
+        for shape in shapes:
+            yield f"{dtype}{' 2:4' * sparse}, {suite.regime(shape[0])}", Problem(*shape, dtype, sparse)
+    for dtype in ("bf16", "fp32"):
+        for layout in LAYOUTS[1:]:
+            yield f"{dtype} {layout}, 4096 cubed", Problem(4096, 4096, 4096, dtype, layout=layout)
+
+
+def launches(problem: Problem, gpu: Gpu, every: bool) -> dict[Any, Any]:
+    """The model's pick comes first. Tiles far too tall or too short for m are left out."""
+    m, n, k, kind = problem.m, problem.n, problem.k, problem.kind
+    configs = [kg.select(problem, gpu, family="portable").config]
+    if every:
+        offered = portable.candidates(kind, gpu, Limits())
+        configs += [config for config in offered if min(m / 8, 64) <= config.tile_m <= max(2 * m, 16)]
+    x = View(kind.x, (k, 1) if kind.x_is_k_major else (1, m))
+    w = View(kind.w, (0, 0) if kind.sparse else (k, 1) if kind.w_is_k_major else (1, n))
+    return {config: portable.launch(Gemm(problem, x, w, View(kind.out, (n, 1))), config, gpu) for config in configs}
+
+
+def measure(problem: Problem, by_config: dict[Any, Any]) -> tuple[float, dict[Any, float]]:
+    """The speed of the first config over cuBLAS's, and every config's microseconds. Each result is checked first."""
+    kind, dtype = problem.kind, getattr(torch, problem.kind.x.array_name)
+    torch.backends.cuda.matmul.allow_tf32 = problem.dtype == "tf32"
+
+    def random(rows: int, k_major: bool) -> torch.Tensor:
+        values = torch.randn(rows, problem.k, device="cuda").mul_(1 if dtype.is_floating_point else 30).to(dtype)
+        return values if k_major else values.T.contiguous().T
+
+    x, w = random(problem.m, kind.x_is_k_major), random(problem.n, kind.w_is_k_major)
+    out = torch.empty(problem.m, problem.n, device="cuda", dtype=getattr(torch, kind.out.array_name))
+    one = torch.ones((), device="cuda")
+
+    def cublas(w: torch.Tensor) -> torch.Tensor:
+        if problem.dtype == "e4m3":
+            return torch._scaled_mm(x, w.T, one, one, out_dtype=out.dtype)
+        return torch._int_mm(x, w.T) if problem.dtype == "int8" else x @ w.T
+
+    dense = weights = timing.rotation(w)  # cuBLAS gets no zeros, on which it would run at a higher clock
+    if kind.sparse:
+        w = kg.sparse.prune(w)
+        weights = timing.rotation(kg.sparse.compress(w).data)
+    expected = cublas(w).float()
+    tolerance = float(expected.abs().max()) / 64
+
+    def contender(launch: Any) -> Callable[[int], None]:
+        run = bind(launch, x.device.index)
+
+        def call(copy: int) -> None:
+            weight = weights[copy % len(weights)]
+            run(torch.cuda.current_stream().cuda_stream, x.data_ptr(), weight.data_ptr(), out.data_ptr())
+
+        out.zero_()
+        call(0)
+        assert (expected - out).abs_().max() <= tolerance, f"{launch.source.entry} is wrong on {problem}"
+        return call
+
+    contenders = {config: contender(launch) for config, launch in by_config.items()}
+    times_us = screening.screened(contenders, len(weights))
+    pick = next(iter(contenders))
+    pair = {"cublas": lambda copy: cublas(dense[copy % len(dense)]), "pick": contenders[pick]}
+    pair_us = timing.compare(pair, timing.MAX_CALLS, times_us[pick], turns=5)
+    return pair_us["cublas"] / pair_us["pick"], times_us
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--every", metavar="CSV", help="time every candidate, and write the times here")
+    parser.add_argument("--compile-for", metavar="CARD", help="only fill the cache of kernels, with no GPU")
+    options = parser.parse_args()
+    gpu = kg.gpu(options.compile_for) if options.compile_for else cards.present_gpu(torch.cuda.current_device())
+    cases = [(group, problem, launches(problem, gpu, bool(options.every))) for group, problem in problems()]
+    with ThreadPoolExecutor() as pool:
+        sources = {launch.source for *_, by_config in cases for launch in by_config.values()}
+        list(pool.map(lambda source: jit.cubin(source, gpu.arch), sources))
+    if options.compile_for:
+        return
+
+    speeds = collections.defaultdict(list)
+    with open(options.every, "w", newline="", buffering=1) if options.every else contextlib.nullcontext() as file:
+        table = file and csv.DictWriter(file, _COLUMNS, extrasaction="ignore")
+        if table:
+            table.writeheader()
+        for group, problem, by_config in cases:
+            speed, times_us = measure(problem, by_config)
+            pick, best = next(iter(by_config)), min(times_us, key=times_us.__getitem__)
+            best_speed = speed * times_us[pick] / times_us[best]
+            speeds[group].append((speed, best_speed))
+            print(
+                f"{problem}: {times_us[pick]:.1f} us, {speed:.2f} with {pick}; {best_speed:.2f} with {best}", flush=True
+            )
+            if table:
+                table.writerows(
+                    problem.to_dict() | vars(config) | {"us": f"{us:.2f}"} for config, us in times_us.items()
+                )
+    print(f"\nOn {gpu.title}, as a multiple of dense cuBLAS's speed: the model's pick, and the best that was timed")
+    for group, pairs in speeds.items():
+        print(f"{group:24}", *(f"{statistics.geometric_mean(each):.2f}" for each in zip(*pairs, strict=True)))
+
+
+if __name__ == "__main__":
+    main()

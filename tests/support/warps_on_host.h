@@ -1,0 +1,94 @@
+// Stands in for numbers.cuh and portable/ptx.cuh on a CPU. The threads of a CTA are run by warps_on_host.cpp.
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define INLINE inline
+#define __grid_constant__
+
+namespace emulator {
+
+struct Machine {
+    u32 thread, cta, ctas;
+    u32 faults, bank_conflicts;
+    alignas(128) char shared[232448];
+};
+extern Machine machine;
+
+void run(u32 ctas, u32 threads, u32 smem_bytes, const char* const* readable, void (*body)(void*), void* argument);
+void barrier();
+void copy(u32 to, const char* from, u32 bytes, u32 read_bytes);
+void commit();
+void wait(u32 pending);
+void load_matrices(u32* words, u32 offset, u32 count, bool transpose);
+void mma(const char* instruction, void* sums, const u32* a, const u32* b, u32 metadata, u32 selector);
+
+// Of a float with these widths of exponent and fraction. One of 4 and 3 has no infinity.
+double decode(u32 bits, int exponent_bits, int fraction_bits);
+u32 encode(double value, int exponent_bits, int fraction_bits);
+
+}  // namespace emulator
+
+#ifdef MMA
+#define shared emulator::machine.shared
+#define threadIdx Index{emulator::machine.thread}
+#define blockIdx Index{emulator::machine.cta}
+#define gridDim Index{emulator::machine.ctas}
+#define __syncthreads emulator::barrier
+
+struct Index {
+    u32 x;
+};
+
+inline float quick_exp2(float x) { return std::exp2(x); }
+inline float quick_reciprocal(float x) { return 1 / x; }
+inline float max_keeping_nan(float x, float y) { return isnan(x) || isnan(y) ? NAN : max(x, y); }
+inline float from_f16(u16 bits) { return half_to_float(bits); }
+
+template <int EXPONENT, int FRACTION> u32 pack(float low, float high) {
+    return emulator::encode(low, EXPONENT, FRACTION) | emulator::encode(high, EXPONENT, FRACTION) << (1 + EXPONENT + FRACTION);
+}
+constexpr auto pack_bf16 = pack<8, 7>, pack_f16 = pack<5, 10>, pack_e4m3 = pack<4, 3>, pack_e5m2 = pack<5, 2>;
+
+inline int saturated(double value, double most) { return isnan(value) ? 0 : std::clamp(std::rint(value), -most - 1, most); }
+inline u8 round_to_s8(float value) { return saturated(value, 127); }
+inline int round_to_s32(double value) { return saturated(value, 2147483647); }
+inline u32 round_to_tf32(u32 bits) { return std::isfinite(__uint_as_float(bits)) ? (bits + 0x1000) & ~0x1fffu : bits; }
+
+template <bool IS_E4M3> void fp8_to_f16(u32& low, u32& high, u32 word) {
+    const auto element = [&](int i) { return emulator::decode(word >> 8 * i & 0xff, 5 - IS_E4M3, 2 + IS_E4M3); };
+    low = pack_f16(element(0), element(1)), high = pack_f16(element(2), element(3));
+}
+
+inline u32 opaque(u32 value) { return value; }
+inline void wait_for_earlier_kernels() {}
+inline void let_next_kernel_start() {}
+
+template <u32 BYTES> void copy_if(bool condition, u32 to, const char* from, u32 read_bytes) {
+    if (condition) emulator::copy(to, from, BYTES, read_bytes);
+}
+inline void commit_copies() { emulator::commit(); }
+template <u32 PENDING> void wait_for_copies() { emulator::wait(PENDING); }
+
+template <u32 COUNT, bool TRANSPOSE> void load_matrices(u32* words, u32 offset) {
+    emulator::load_matrices(words, offset, COUNT, TRANSPOSE);
+}
+template <u32 SELECTOR> void sparse_mma(void* sums, const u32* a, const u32* b, u32 metadata) {
+    emulator::mma(MMA, sums, a, b, metadata, SELECTOR);
+}
+inline void mma(void* sums, const u32* a, const u32* b) { sparse_mma<0>(sums, a, b, 0); }
+
+// Takes parameters as cuLaunchKernel does, and counts a fault if they are not the kernel's.
+template <class... Parameters>
+void run_warps(void (*kernel)(Parameters...), u32 ctas, u32 threads, u32 smem_bytes, const char* const* readable,
+               void** values, int* sizes) {
+    int i = 0;
+    emulator::machine.faults = !((sizes[i++] == sizeof(Parameters)) && ...) || sizes[i] != 0;
+    if (emulator::machine.faults) return;
+    auto body = [&] { call(kernel, values, std::index_sequence_for<Parameters...>{}); };
+    emulator::run(ctas, threads, smem_bytes, readable, [](void* it) { (*static_cast<decltype(body)*>(it))(); }, &body);
+}
+#endif
