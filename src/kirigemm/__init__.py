@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kirigemm import errors, sparse
+    from kirigemm import errors, sparse, triton
     from kirigemm.activation import Activation
     from kirigemm.cards import gpu
     from kirigemm.kernels.hopper import Config
@@ -33,6 +33,7 @@ __all__ = [
     "rank",
     "select",
     "sparse",
+    "triton",
 ]
 
 # Each name is imported at its first use, so that selecting a kernel does not load the runtime or the compiler.
@@ -52,6 +53,7 @@ _HOMES = {
     "rank": "selection",
     "select": "selection",
     "sparse": "sparse",
+    "triton": "triton",
 }
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for an answer of __getattr__

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kirigemm.errors import InputError, InputTypeError
 
+MAX_VALUE = 2**20
 _POWERS_OF_TWO = ("block_m", "block_n", "block_k", "num_warps")  # as Triton demands
 
 
@@ -30,8 +31,8 @@ class TritonConfig:
             if isinstance(value, bool) or not hasattr(value, "__index__"):
                 raise InputTypeError(f"{field.name} must be an integer, not {value!r}.")
             value = operator.index(value)
-            if not 1 <= value <= 2**20:
-                raise InputError(f"{field.name} must be from 1 to {2**20:,}, not {value}.")
+            if not 1 <= value <= MAX_VALUE:
+                raise InputError(f"{field.name} must be from 1 to {MAX_VALUE:,}, not {value}.")
             if field.name in _POWERS_OF_TWO and value.bit_count() != 1:
                 raise InputError(f"{field.name} must be a power of two, not {value}.")
             object.__setattr__(self, field.name, value)

@@ -176,6 +176,18 @@ def _store_smem_bytes(config: TritonConfig, kind: Kind, gpu: Gpu, multiplier: Mu
 def _registers(
     config: TritonConfig, kind: Kind, gpu: Gpu, multiplier: Multiplier, warps_m: int, *operands: _Operand
 ) -> int:
+    """An estimate: the weights are fitted to the compilers' counts."""
     threads = config.num_warps * gpu.warp_size
-    sums = config.block_m * config.block_n / threads
-    return round(32 + sums + sum(each.size_bytes / each.load_bytes for each in operands) / threads * 3)
+    warps_m = warps_m or 1 << config.num_warps.bit_length() // 2
+    rows, columns = max(config.block_m / warps_m, 16), max(config.block_n * warps_m / config.num_warps, 8)
+    loads = sum(each.size_bytes / each.load_bytes for each in operands) / threads
+    addresses = 1.3 * (loads + min(loads, 32))  # past some number, ptxas works them out again rather than keep them
+    staged = sum(each.size_bytes for each in operands if not each.pipelined) / (4 * threads)
+    step_bytes = config.block_k * kind.x.bits / 8
+    fragments = (rows + columns) / (4 * gpu.warp_size)  # for each byte along k
+    if gpu.vendor == "amd":
+        # A whole step's operands are read before its first multiply.
+        held = 1.1 * fragments * step_bytes + 2 * min(loads, 32) * (config.num_stages > 2)
+    else:
+        held = 0.6 * staged + 0.7 * fragments * min(step_bytes, 64) * (multiplier != "warpgroup")
+    return round(20 + rows * columns / gpu.warp_size + addresses + held)
