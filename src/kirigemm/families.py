@@ -37,10 +37,7 @@ class Family(Protocol):
 
 
 def named(name: str) -> Family:
-    package = importlib.import_module(f"kirigemm.kernels.{checked(name)}")
-    vars(package).setdefault("refusal", lambda kind, gpu: None if gpu.arch == "sm_90" else "Not Hopper.")
-    vars(package).setdefault("layout_read", lambda kind: "nt")
-    return cast(Family, package)
+    return cast(Family, importlib.import_module(f"kirigemm.kernels.{checked(name)}"))
 
 
 def checked(name: object) -> str:

@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from kirigemm import jit, workloads
-from kirigemm.cli.choices import SparseFlag, named_or_present
+from kirigemm.cli.choices import SparseFlag
+from kirigemm.cli.machine import card
 from kirigemm.cli.output import JsonFlag, check_outputs, print_json, print_table
 from kirigemm.errors import UnsupportedError
 from kirigemm.workloads import _precompile
@@ -70,7 +71,7 @@ def precompile(
     as_json: JsonFlag = False,
 ) -> None:
     """Compile the kernels for the GEMMs in a file into the cache."""
-    cards = [named_or_present(name) for name in gpus] if gpus else [named_or_present(None)]
+    cards = [card(name) for name in gpus] if gpus else [card(None)]
     workload = workloads.read(file, tokens=tokens, tp=tp, fused=not unfused, order=order)
     result = _precompile.precompile(workload, cards, dtype, sparse)
     if not result.kernels:

@@ -1,15 +1,16 @@
 """The model's answers: a choice, and the reasons for it."""
 
 import dataclasses
-from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kirigemm.kernels.tiled import Tiled
 from kirigemm.problem import Problem
+
+Shapes = NDArray[np.integer]  # a row of m, n, k and batch for each
 
 RUNNERS_UP = 4  # in an explanation
 
@@ -24,6 +25,17 @@ class Choice:
     def to_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
         return {**fields, "config": self.config._asdict()} if isinstance(self.config, Tiled) else fields
+
+
+class Selections(NamedTuple):
+    """For each of many shapes, the best config and its predicted time."""
+
+    configs: NDArray[np.object_]
+    latencies_us: NDArray[np.floating]
+
+    @classmethod
+    def empty(cls, count: int) -> "Selections":
+        return cls(np.empty(count, object), np.empty(count))
 
 
 @dataclass(frozen=True)
@@ -73,10 +85,5 @@ class Explanation:
         return "\n".join(lines)
 
 
-def as_objects(items: Collection[object]) -> NDArray[np.object_]:
-    """An array of the items themselves, even if they are tuples."""
-    return np.fromiter(items, object, len(items))
-
-
 def _rows(terms_us: dict[str, float]) -> list[str]:
-    return [f"  {name:14}{us:12,.2f}" for name, us in terms_us.items()]
+    return [f"  {name:16}{us:12,.2f}" for name, us in terms_us.items()]

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kirigemm import families
 from kirigemm.errors import UnsupportedError
 from kirigemm.hardware import Gpu
+from kirigemm.kernels import triton
 from kirigemm.model import hopper
-from kirigemm.model.choice import Choice, Explanation
+from kirigemm.model.choice import Choice, Explanation, Selections, Shapes
 from kirigemm.model.staging import Staging
 from kirigemm.model.tiled.menu import Menu
 from kirigemm.model.tiled.typical import typical_kernels
+from kirigemm.model.triton_menu import TritonMenu
 from kirigemm.problem import Kind, Limits, Problem
 
 _PAST_ROUNDING = 1 + 1e-9
@@ -27,26 +28,15 @@ class Selector:
         self._us_per_product = 2e6 / gpu.peak_flops(kind) * _PAST_ROUNDING
         us_per_bit = _PAST_ROUNDING / (8e3 * gpu.dram_gb_per_s)
         self._us_per_element = (kind.x.bits * us_per_bit, kind.w_bits * us_per_bit, kind.out.bits * us_per_bit)
-        self._staging: Staging | None = None
-        self._menu: Menu | _HopperMenu
-        self.family: str | None
         self.notes: tuple[str, ...] = ()
         try:
-            self.family = families.running(kind, gpu, family)
+            family = families.running(kind, gpu, family)
         except UnsupportedError as refusal:
             if family is not None:
                 raise
-            self.family = None
             self.notes = (f"No kernel of kirigemm's runs this, so the time is that of a typical one. {refusal}",)
-            self._menu = Menu(gpu, kind, {kernel: kernel for kernel in typical_kernels(kind, gpu, limits)})
-            return
-        package = families.named(self.family)
-        layout = package.layout_read(kind)
-        self._staging = Staging(kind, layout, gpu)
-        if self.family == "hopper":
-            self._menu = _HopperMenu(kind, gpu, limits)
-        else:
-            self._menu = Menu(gpu, kind._replace(layout=layout), package.candidates(kind, gpu, limits))
+        self.family = family
+        self._menu, self._staging = _menu(kind, gpu, family, limits)
 
     def best(self, problem: Problem) -> Choice:
         return self._completed(self._menu.best(problem), problem)
@@ -54,18 +44,18 @@ class Selector:
     def ranked(self, problem: Problem) -> Iterator[Choice]:
         return (self._completed(choice, problem) for choice in self._menu.ranked(problem))
 
-    def best_of_many(self, shapes: NDArray[np.integer]) -> tuple[NDArray[np.object_], NDArray[np.floating]]:
-        """For each row of m, n, k and batch: the best config, and its time."""
+    def best_of_many(self, shapes: Shapes) -> Selections:
         configs, latencies_us = self._menu.best_of_many(shapes)
         sizes = shapes.T.astype(float)
         latencies_us = np.maximum(latencies_us, np.maximum(*self._roofs_us(*sizes)))
-        return configs, latencies_us + sum(self._staging.copies_us(*sizes) if self._staging else ())
+        return Selections(configs, latencies_us + (self._staging.time_us(*sizes) if self._staging else 0))
 
     def explained(self, problem: Problem) -> Explanation:
         explanation, sizes = self._menu.explained(problem), problem._key[:4]
         more_us = {"to roofline": max(self._roofs_us(*sizes)) - explanation.choice.latency_us}
         if self._staging:
-            more_us.update(zip(("copy of x", "copy of w"), self._staging.copies_us(*sizes), strict=True))
+            copied = " and ".join(name for name, size in self._staging.copied_bytes(*sizes).items() if size)
+            more_us[f"copy of {copied}"] = self._staging.time_us(*sizes)
         return dataclasses.replace(
             explanation,
             family=self.family,
@@ -81,17 +71,16 @@ class Selector:
         return self._us_per_product * m * n * k * batch, batch * (k * (x_us * m + w_us * n) + out_us * m * n)
 
     def _completed(self, choice: Choice, problem: Problem) -> Choice:
-        """A kernel's own time, held to the roofline, with the copies before it."""
+        """A kernel's own time, held to the roofline, with the copy before it."""
         m, n, k, batch, _ = problem._key
-        latency_us, staging, bound = choice.latency_us, self._staging, choice.bound
+        latency_us, staging = choice.latency_us, self._staging
         multiplying_us, moving_us = self._roofs_us(m, n, k, batch)
-        copies_us = sum(staging.copies_us(m, n, k, batch)) if staging and k % staging.plain_k else 0
-        if not copies_us and multiplying_us <= latency_us >= moving_us:
+        copy_us = staging.time_us(m, n, k, batch) if staging and k % staging.plain_k else 0
+        if not copy_us and multiplying_us <= latency_us >= moving_us:
             return choice
         latency_us = max(latency_us, multiplying_us, moving_us)
-        return Choice(
-            choice.config, latency_us + copies_us, "copy" if copies_us > latency_us else bound, choice.evidence
-        )
+        bound = "copy" if copy_us > latency_us else choice.bound
+        return Choice(choice.config, latency_us + copy_us, bound, choice.evidence)
 
 
 class _HopperMenu:
@@ -109,10 +98,32 @@ class _HopperMenu:
     def explained(self, problem: Problem) -> Explanation:
         return hopper.explained(problem, self._gpu, self._limits)
 
-    def best_of_many(self, shapes: NDArray[np.integer]) -> tuple[NDArray[np.object_], NDArray[np.floating]]:
-        configs, latencies_us = np.empty(len(shapes), object), np.empty(len(shapes))
-        shared: dict[object, object] = {}
-        for row, sizes in enumerate(shapes.tolist()):
-            choice = self.best(Problem._of(self._kind, sizes))
-            configs[row], latencies_us[row] = shared.setdefault(choice.config, choice.config), choice.latency_us
-        return configs, latencies_us
+    def best_of_many(self, shapes: Shapes) -> Selections:
+        found = Selections.empty(len(shapes))
+        distinct: dict[object, object] = {}
+        for row, sizes in enumerate(shapes):
+            choice = self.best(Problem._of(self._kind, sizes.tolist()))
+            found.configs[row] = distinct.setdefault(choice.config, choice.config)
+            found.latencies_us[row] = choice.latency_us
+        return found
+
+
+def _menu(
+    kind: Kind, gpu: Gpu, family: str | None, limits: Limits
+) -> tuple[Menu | TritonMenu | _HopperMenu, Staging | None]:
+    """A family's model, and its copies if it needs any."""
+    if family is None:
+        kernels = typical_kernels(kind, gpu, limits)
+        return Menu(gpu, kind, kernels, kernels), None
+    if family == "triton":  # which reads any operands where they lie
+        return TritonMenu(
+            kind, lambda alignment: Menu.of(gpu, kind, triton.candidates(kind, gpu, limits, alignment))
+        ), None
+    package = families.named(family)
+    read = kind._replace(layout=package.layout_read(kind))
+    menu = (
+        _HopperMenu(kind, gpu, limits)
+        if family == "hopper"
+        else Menu.of(gpu, read, package.candidates(kind, gpu, limits))
+    )
+    return menu, Staging(kind, read.layout, gpu)

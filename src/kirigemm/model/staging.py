@@ -7,25 +7,33 @@ from kirigemm.kernels.gemm import ALIGNMENT_BYTES
 from kirigemm.problem import Kind
 
 
+def copy_us(size_bytes: Any, gpu: Gpu) -> Any:
+    """One launch that reads and writes so many bytes."""
+    return gpu.tiled.launch_us + 2 * size_bytes / (gpu.dram_gb_per_s * 1e3 * gpu.tiled.dram_share)
+
+
 class Staging:
     """For contiguous operands in the layout of `kind`. The sizes are all integers, or all arrays."""
 
     def __init__(self, kind: Kind, layout_read: str, gpu: Gpu) -> None:
-        self._kind, self._read = kind, kind._replace(layout=layout_read)
-        self._launch_us = gpu.tiled.launch_us
-        self._bytes_per_us = gpu.dram_gb_per_s * 1e3 * gpu.tiled.dram_share
+        self._kind, self._read, self._gpu = kind, kind._replace(layout=layout_read), gpu
         # Nothing is copied if k is a multiple of this. No k is, unless both inputs lie along it and are read so.
         self.plain_k = ALIGNMENT_BYTES * 8 // kind.x.bits if kind.layout == layout_read == "nt" else 2**31
 
-    def copies_us(self, m: Any, n: Any, k: Any, batch: Any) -> tuple[Any, Any]:
-        """Of x and of w; 0 for one that is read where it lies."""
-        kind, read, is_work = self._kind, self._read, (m > 0) & (n > 0) & (k > 0) & (batch > 0)
-        x_us = self._copy_us(m, k, batch, kind.x.bits, kind.x_is_k_major, read.x_is_k_major)
-        w_us = self._copy_us(n, k, batch, kind.w.bits, kind.w_is_k_major, read.w_is_k_major)
-        return is_work * x_us, is_work * (not kind.sparse) * w_us
+    def time_us(self, m: Any, n: Any, k: Any, batch: Any) -> Any:
+        size_bytes = sum(self.copied_bytes(m, n, k, batch).values())
+        return (size_bytes > 0) * copy_us(size_bytes, self._gpu)
 
-    def _copy_us(self, rows: Any, k: Any, batch: Any, bits: int, is_k_major: bool, read_k_major: bool) -> Any:
-        length, lines = (k, rows) if read_k_major else (rows, k)
-        turned = (is_k_major != read_k_major) & (rows > 1) & (k > 1)
-        misaligned = (length * bits % (8 * ALIGNMENT_BYTES) > 0) & ((lines > 1) | (batch > 1))
-        return (turned | misaligned) * (self._launch_us + 2 * bits / 8 * batch * rows * k / self._bytes_per_us)
+    def copied_bytes(self, m: Any, n: Any, k: Any, batch: Any) -> dict[str, Any]:
+        """Of x and of w; 0 for one that is read where it lies."""
+        kind, read = self._kind, self._read
+        x_bytes = _copied_bytes(m, k, batch, kind.x.size_bytes, kind.x_is_k_major, read.x_is_k_major)
+        w_bytes = _copied_bytes(n, k, batch, kind.w.size_bytes, kind.w_is_k_major, read.w_is_k_major)
+        return {"x": (n > 0) * x_bytes, "w": (m > 0) * (not kind.sparse) * w_bytes}
+
+
+def _copied_bytes(rows: Any, k: Any, batch: Any, element_bytes: int, is_k_major: bool, read_k_major: bool) -> Any:
+    length, lines = (k, rows) if read_k_major else (rows, k)
+    turned = (is_k_major != read_k_major) & (rows > 1) & (k > 1)
+    misaligned = (length * element_bytes % ALIGNMENT_BYTES > 0) & ((lines > 1) | (batch > 1))
+    return (turned | misaligned) * batch * rows * k * element_bytes

@@ -12,12 +12,12 @@ __all__ = ["Config", "launch", "layout_read", "refusal"]
 def refusal(kind: Kind, gpu: Gpu) -> str | None:
     """Why the family cannot run that kind of product on that card, if it cannot."""
     if gpu.arch != "sm_90":
-        return f"it needs an sm_90 card, and {gpu.title} is {gpu.arch}"
+        return f"The Hopper kernels need an sm_90 card, and {gpu.title} is {gpu.arch}."
     if kind.x is dtypes.FP32:
-        return "wgmma multiplies fp32 only as TF32"
+        return "The Hopper kernels multiply fp32 only as TF32."
     if kind.x not in dtypes.INPUTS or kind.w not in dtypes.INPUTS or kind.out not in dtypes.OUTPUTS:
-        return f"it has no kernel for {kind.x} by {kind.w} to {kind.out}"
-    return "it has no kernel for block scales" if kind.scale_block else None
+        return f"The Hopper kernels do not multiply {kind.x} by {kind.w} into {kind.out}."
+    return "The Hopper kernels do not take block scales." if kind.scale_block else None
 
 
 def layout_read(kind: Kind) -> str:

@@ -9,6 +9,7 @@ from kirigemm.hardware import Gpu
 from kirigemm.kernels.tiled import Tiled
 from kirigemm.kernels.triton import resources
 from kirigemm.kernels.triton.config import TritonConfig
+from kirigemm.kernels.triton.resources import ALIGNED, Alignment
 from kirigemm.problem import Kind, Limits
 
 # On AMD cards every tile uses the 16x16 instructions, so tiles of one depth all add in the same order.
@@ -62,7 +63,7 @@ def config_refusal(config: TritonConfig, kind: Kind, gpu: Gpu) -> str | None:
     return resources.refusal(config, kind, gpu)
 
 
-def candidates(kind: Kind, gpu: Gpu, limits: Limits) -> dict[TritonConfig, Tiled]:
+def candidates(kind: Kind, gpu: Gpu, limits: Limits, alignment: Alignment = ALIGNED) -> dict[TritonConfig, Tiled]:
     configs = []
     for block_m, block_n in itertools.product(_SIDES, repeat=2):
         depths = _depths(block_m, block_n, kind, gpu)
@@ -73,7 +74,7 @@ def candidates(kind: Kind, gpu: Gpu, limits: Limits) -> dict[TritonConfig, Tiled
         if block_m * block_n <= _MOST_SPLIT_OUTPUTS and block_m <= 2 * block_n:
             configs += [dataclasses.replace(each, split_k=split) for each in depths[-1:] for split in _SPLITS]
     configs = [dataclasses.replace(config, max_programs=limits.sm_budget) for config in configs]
-    found = {config: _tiled(config, kind, gpu) for config in configs}
+    found = {config: _tiled(config, kind, gpu, alignment) for config in configs}
     if limits.batch_invariant and any(each.multiplier == "warpgroup" for each in found.values()):
         return {config: each for config, each in found.items() if each.multiplier == "warpgroup"}
     return found
@@ -95,6 +96,6 @@ def _depths(block_m: int, block_n: int, kind: Kind, gpu: Gpu) -> list[TritonConf
     return found
 
 
-def _tiled(config: TritonConfig, kind: Kind, gpu: Gpu) -> Tiled:
-    kernel = resources.tiled(config, kind, gpu, instruction_rows=INSTRUCTION_ROWS)
+def _tiled(config: TritonConfig, kind: Kind, gpu: Gpu, alignment: Alignment = ALIGNED) -> Tiled:
+    kernel = resources.tiled(config, kind, gpu, alignment, instruction_rows=INSTRUCTION_ROWS)
     return kernel._replace(chiplet_order=gpu.chiplets > 1)

@@ -2,16 +2,15 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kirigemm.errors import UnsupportedError
 from kirigemm.hardware import Gpu
 from kirigemm.kernels.tiled import Tiled
-from kirigemm.model.choice import RUNNERS_UP, Choice, Explanation, as_objects
+from kirigemm.model.choice import RUNNERS_UP, Choice, Explanation, Selections, Shapes
 from kirigemm.model.tiled.latency import Prices
 from kirigemm.model.tiled.ranking import Model
 from kirigemm.problem import Kind, Problem
@@ -20,11 +19,15 @@ from kirigemm.problem import Kind, Problem
 class Menu:
     """The configs for one kind of product on one card."""
 
-    def __init__(self, gpu: Gpu, kind: Kind, candidates: Mapping[Any, Tiled]) -> None:
-        self._configs, self._model = as_objects(candidates), Model(gpu, kind, list(candidates.values()))
+    def __init__(self, gpu: Gpu, kind: Kind, configs: Sequence[object], kernels: Sequence[Tiled]) -> None:
+        self._configs, self._model = np.fromiter(configs, object, len(configs)), Model(gpu, kind, kernels)
         if all(self._model.rejections):
             reasons = "".join(f" For some, {reason}." for reason in dict.fromkeys(self._model.rejections))
             raise UnsupportedError(f"No kernel for {kind.x} fits {gpu.title}.{reasons}")
+
+    @classmethod
+    def of(cls, gpu: Gpu, kind: Kind, candidates: Mapping[Any, Tiled]) -> "Menu":
+        return cls(gpu, kind, list(candidates), list(candidates.values()))
 
     def best(self, problem: Problem) -> Choice:
         return next(self.ranked(problem))
@@ -33,9 +36,9 @@ class Menu:
         prices = self._prices(problem)
         return (self._choice(prices, index) for index in self._model.by_time(prices.latency_us))
 
-    def best_of_many(self, shapes: NDArray[np.integer]) -> tuple[NDArray[np.object_], NDArray[np.floating]]:
+    def best_of_many(self, shapes: Shapes) -> Selections:
         indices, latencies_us = self._model.best_of_many(shapes)
-        return self._configs[indices], latencies_us
+        return Selections(self._configs[indices], latencies_us)
 
     def explained(self, problem: Problem) -> Explanation:
         prices = self._prices(problem)
