@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kirigemm.kernels.hopper import Config
     from kirigemm.kernels.portable import PortableConfig
     from kirigemm.kernels.triton.config import TritonConfig
+    from kirigemm.many import select_many
     from kirigemm.ops import linear, matmul
     from kirigemm.problem import Problem
     from kirigemm.selection import explain, rank, select
@@ -32,6 +33,7 @@ __all__ = [
     "plan",
     "rank",
     "select",
+    "select_many",
     "sparse",
     "triton",
 ]
@@ -52,6 +54,7 @@ _HOMES = {
     "plan": "serving",
     "rank": "selection",
     "select": "selection",
+    "select_many": "many",
     "sparse": "sparse",
     "triton": "triton",
 }

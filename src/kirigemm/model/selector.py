@@ -113,8 +113,7 @@ def _menu(
 ) -> tuple[Menu | TritonMenu | _HopperMenu, Staging | None]:
     """A family's model, and its copies if it needs any."""
     if family is None:
-        kernels = typical_kernels(kind, gpu, limits)
-        return Menu(gpu, kind, kernels, kernels), None
+        return Menu.of(gpu, kind, {kernel: kernel for kernel in typical_kernels(kind, gpu, limits)}), None
     if family == "triton":  # which reads any operands where they lie
         return TritonMenu(
             kind, lambda alignment: Menu.of(gpu, kind, triton.candidates(kind, gpu, limits, alignment))

@@ -19,15 +19,15 @@ from kirigemm.problem import Kind, Problem
 class Menu:
     """The configs for one kind of product on one card."""
 
-    def __init__(self, gpu: Gpu, kind: Kind, configs: Sequence[object], kernels: Sequence[Tiled]) -> None:
-        self._configs, self._model = np.fromiter(configs, object, len(configs)), Model(gpu, kind, kernels)
-        if all(self._model.rejections):
-            reasons = "".join(f" For some, {reason}." for reason in dict.fromkeys(self._model.rejections))
-            raise UnsupportedError(f"No kernel for {kind.x} fits {gpu.title}.{reasons}")
+    def __init__(self, model: Model, configs: Sequence[object]) -> None:
+        self._model, self._configs = model, np.fromiter(configs, object, len(configs))
+        if all(model.rejections):
+            reasons = "".join(f" For some, {reason}." for reason in dict.fromkeys(model.rejections))
+            raise UnsupportedError(f"No config can launch on {model.gpu.title} in {model.kind.x}.{reasons}")
 
     @classmethod
     def of(cls, gpu: Gpu, kind: Kind, candidates: Mapping[Any, Tiled]) -> "Menu":
-        return cls(gpu, kind, list(candidates), list(candidates.values()))
+        return cls(Model(gpu, kind, list(candidates.values())), list(candidates))
 
     def best(self, problem: Problem) -> Choice:
         return next(self.ranked(problem))
