@@ -24,8 +24,9 @@ class Packed(NamedTuple):
 def is_readable(shaped: Shaped, slot: Slot, k_major: bool) -> bool:
     """Whether a dense input keeps the rules of `Gemm`, with its lines along k or else across it."""
     view = shaped.views[slot]
-    order = slice(None, None, 1 if k_major else -1)
-    (lines, length), (line_stride, step) = shaped.sizes(slot)[order], view.strides[order]
+    inner = int(k_major)
+    lines, length = shaped.sizes(slot)[1 - inner], shaped.sizes(slot)[inner]
+    line_stride, step = view.strides[1 - inner], view.strides[inner]
     if not view.aligned or (length > 1 and step != 1) or (lines > 1 and line_stride < length):
         return False
     strides_bytes = [stride * view.dtype.size_bytes for stride in (line_stride, *view.batch_strides)]

@@ -6,7 +6,6 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,6 +20,7 @@ from kirigemm.sparse import SparseMatrix
 
 _BAND_ELEMENTS = 1 << 22  # bounds each wide temporary, unless a single row is longer
 _TF32_DROPPED_BITS = 13
+_LARGEST_FP8 = {dtypes.E4M3: 448.0, dtypes.E5M2: 57344.0}
 
 Values = NDArray[Any]
 
@@ -114,7 +114,7 @@ def _activated(y: Values, activation: Activation) -> Values:
         y = np.where(y <= threshold, 0, np.minimum(y, bound))
     elif activation.name == "gelu":
         distance = np.minimum(np.abs(y), 14)  # beyond it the tail is 0 in fp32, and infinity times 0 would be NaN
-        tail = np.frompyfunc(math.erfc, 1, 1)(distance.astype(np.float64) * math.sqrt(0.5)).astype(np.float64) / 2
+        tail = np.vectorize(math.erfc, otypes=[np.float64])(distance.astype(np.float64) * math.sqrt(0.5)) / 2
         y = (np.maximum(y, 0) - distance * tail).astype(y.dtype)
     elif activation.name == "gelu_tanh":
         y = y / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * y * (1 + 0.044715 * y * y)))
@@ -126,10 +126,9 @@ def _activated(y: Values, activation: Activation) -> Values:
 
 def _saturated(y: Values, dtype: DType) -> Values:
     """Ready to be cast, which rounds floats to nearest even."""
-    if dtype in dtypes.FP8:
-        largest = float(ml_dtypes.finfo(dtype.numpy).max)
-        return np.clip(y, -largest, largest)
     if dtype in (dtypes.INT8, dtypes.INT32):
         limits = np.iinfo(dtype.numpy)
-        return np.clip(np.nan_to_num(np.rint(y)), limits.min, limits.max)
+        y = np.clip(np.nan_to_num(np.rint(y)), limits.min, limits.max)
+    elif largest := _LARGEST_FP8.get(dtype):
+        y = np.clip(y, -largest, largest)
     return y

@@ -1,7 +1,7 @@
 """`options` and `plan`: what a server fixes ahead of its calls."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import ARRAYS, Callable
 from contextvars import ContextVar, Token
 from typing import Any
 
@@ -13,7 +13,6 @@ from kirigemm.problem import _flag
 from kirigemm.settings import Settings
 
 _UNCHANGED: Any = object()
-_FIXED = slice(Call._fields.index("linear"), None)
 _KEYWORDS = set(Call._fields) - {"a", "b", "linear", "settings"}
 _entered: ContextVar[tuple[Token[Settings], ...]] = ContextVar("kirigemm.entered", default=())
 
@@ -72,7 +71,7 @@ class Plan:
 
     def __init__(self, call: Call) -> None:
         product = read_product(call)
-        self._fixed, self._gemm, self._facts = call[_FIXED], product.gemm, _facts(call, product)
+        self._fixed, self._gemm, self._facts = tuple(call)[len(ARRAYS) :], product.gemm, _facts(call, product)
         self._bound, self._table = multiply.prepare(call, product), warm.Table()
         if self._bound is not None:
             warm.remember(self._table, call, product, self._bound.sequence, self._bound.scratch_bytes)

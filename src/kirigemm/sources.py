@@ -1,0 +1,45 @@
+"""The kernels that a multiply needs, for `jit.compile_all`. Listing them needs no GPU."""
+
+import math
+
+from kirigemm import steps
+from kirigemm.activation import Activation
+from kirigemm.call import Call
+from kirigemm.dtypes import DType
+from kirigemm.hardware import Gpu
+from kirigemm.kernels.gemm import Epilogue, Gemm, View
+from kirigemm.kernels.sparsify.layout import compressed_shape
+from kirigemm.launch import Source
+from kirigemm.operands import read_product
+from kirigemm.problem import Problem
+from kirigemm.settings import DEFAULT, Settings, current
+
+
+def of_call(call: Call, gpu: Gpu) -> set[Source]:
+    """Its arrays may be on the host, standing for ones that lie alike on `gpu`."""
+    return steps.build(read_product(call).gemm, gpu, call.config, call.settings or current()).sources
+
+
+def of_problem(
+    problem: Problem,
+    gpu: Gpu,
+    *,
+    scaled: bool = False,
+    biased: bool = False,
+    c: DType | None = None,
+    activation: Activation | None = None,
+    settings: Settings = DEFAULT,
+) -> set[Source]:
+    """For contiguous operands at any address. `scaled` stands for any of scale_a, scale_b, alpha, or a number as beta."""
+    m, n, k, kind = problem.m, problem.n, problem.k, problem.kind
+    w_size = math.prod(compressed_shape(n, k, kind.w)) if kind.sparse else n * k
+    w_strides = (0, 0) if kind.sparse else (k, 1) if kind.w_is_k_major else (1, n)
+    out = View(kind.out, (n, 1), (m * n,))
+    bias = View(kind.out, (0, 1), (0,)) if biased else None
+    epilogue = Epilogue(scaled, bias=bias, c=c and out._replace(dtype=c), activation=activation)
+    found: set[Source] = set()
+    for aligned in (True, False):
+        x = View(kind.x, (k, 1) if kind.x_is_k_major else (1, m), (m * k,), aligned)
+        gemm = Gemm(problem, x, View(kind.w, w_strides, (w_size,)), out, (problem.batch,), epilogue)
+        found |= steps.build(gemm, gpu, None, settings).sources
+    return found
