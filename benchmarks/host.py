@@ -60,13 +60,17 @@ def host_us(contenders: dict[str, Callable[[], object]], turns: int = 31) -> dic
 
 def warm_call() -> dict[str, float]:
     x, w, out = random_matrix(16, 4096), random_matrix(4096, 4096), random_matrix(16, 4096)
-    ws = kg.sparse.compress(kg.sparse.prune(w))
+    ws, bias = kg.sparse.compress(kg.sparse.prune(w)), random_matrix(4096)
+    plan, odd_x, odd_w = kg.plan(kg.linear, x, w), random_matrix(16, 1023), random_matrix(64, 1023)
     times = host_us(
         {
             "F.linear": lambda: functional.linear(x, w),
             "dense": lambda: kg.linear(x, w),
             "sparse": lambda: kg.linear(x, ws),
             "dense with out": lambda: kg.linear(x, w, out=out),
+            "with bias, alpha and GELU": lambda: kg.linear(x, w, bias=bias, alpha=0.5, activation="gelu"),
+            "with a copy": lambda: kg.linear(odd_x, odd_w),
+            "a plan": lambda: plan(x, w),
         }
     )
     peer_us = times.pop("F.linear")

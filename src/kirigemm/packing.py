@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 from kirigemm.folding import Shaped
-from kirigemm.hardware import Gpu
 from kirigemm.kernels.gemm import ALIGNMENT_BYTES, Slot, View
 from kirigemm.kernels.staging import Copy, Dim
 
@@ -83,10 +82,6 @@ def zeros(shaped: Shaped, slot: Slot) -> Copy:
     view = shaped.views[slot]
     pairs = zip((*shaped.batch_shape, *shaped.sizes(slot)), (*view.batch_strides, *view.strides), strict=True)
     return Copy(tuple(Dim(size, 0, stride) for size, stride in pairs), zeros=True)
-
-
-def time_us(size_bytes: int, gpu: Gpu) -> float:
-    return 2 + 2 * size_bytes / gpu.dram_gb_per_s / 1e3
 
 
 def _pitch_bytes(line_bytes: int) -> int:

@@ -1,12 +1,12 @@
 """`options` and `plan`: what a server fixes ahead of its calls."""
 
 import contextlib
-from collections.abc import ARRAYS, Callable
+from collections.abc import Callable
 from contextvars import ContextVar, Token
 from typing import Any
 
 from kirigemm import families, multiply, ops, selection, settings, warm
-from kirigemm.call import Call
+from kirigemm.call import ARRAYS, Call
 from kirigemm.errors import InputError, InputTypeError, unknown_name
 from kirigemm.operands import Product, read_product
 from kirigemm.problem import _flag

@@ -30,7 +30,7 @@ def of_problem(
     activation: Activation | None = None,
     settings: Settings = DEFAULT,
 ) -> set[Source]:
-    """For contiguous operands at any address. `scaled` stands for any of scale_a, scale_b, alpha, or a number as beta."""
+    """For contiguous operands at any address. `scaled` stands for any scale or alpha, or a number as beta."""
     m, n, k, kind = problem.m, problem.n, problem.k, problem.kind
     w_size = math.prod(compressed_shape(n, k, kind.w)) if kind.sparse else n * k
     w_strides = (0, 0) if kind.sparse else (k, 1) if kind.w_is_k_major else (1, n)

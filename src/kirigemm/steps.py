@@ -12,6 +12,7 @@ from kirigemm.hardware import Gpu
 from kirigemm.kernels import staging
 from kirigemm.kernels.gemm import ALIGNMENT_BYTES, MAX_BATCH_DIMS, Epilogue, Gemm, Slot, View
 from kirigemm.launch import Launch, Source
+from kirigemm.model.staging import copy_us
 from kirigemm.packing import Packed
 from kirigemm.problem import Kind, Problem
 from kirigemm.settings import DEFAULT, Settings
@@ -172,7 +173,8 @@ class _Builder(NamedTuple):
         return selection.select(problem, self.gpu, family=self.family, sm_budget=budget, batch_invariant=invariant)
 
     def _time_us(self, arrangement: _Arrangement) -> float:
-        copies_us = (packing.time_us(each.size_bytes, self.gpu) for each in arrangement.packed.values())
+        """A copy that the sizes alone call for is in the model's latency too, but alike for every arrangement."""
+        copies_us = (copy_us(each.size_bytes, self.gpu) for each in arrangement.packed.values())
         return float(self._choice(arrangement.problem).latency_us + sum(copies_us))
 
     def _run(self, arrangement: _Arrangement) -> Steps:

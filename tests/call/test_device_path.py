@@ -1,24 +1,24 @@
 """Plans and warm calls over the fake driver. Functions without `test_` run in a child; importing torch is slow, so
 each child checks several things."""
 
+import contextlib
 import dataclasses
 import gc
 import os
-import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
-from support import call_cases, pretend_device
-from support.call_cases import LAYOUTS, NAN, assert_only_view_written, assert_product, integers, sparse_pair
+from support import call_cases, fault_cases, mixes, pretend_device
+from support.call_cases import LAYOUTS, assert_product, integers, sparse_pair
 from support.fake_gpu import FakeGpu, calls_so_far, driver
 from support.pretend_device import address_in
 from torch.autograd import forward_ad
 
 import kirigemm as kg
-from kirigemm import multiply, ops, settings, warm
+from kirigemm import multiply, ops, serving, settings, warm
 from kirigemm.errors import InputError, InputTypeError, UnavailableError, UnsupportedError
 
 
@@ -42,28 +42,12 @@ def compute_every_layout():
     call_cases.check_layout("shifted", "cpu", torch.float16)
     call_cases.check_ranks("cpu")
     call_cases.check_empty_sizes("cpu")
-    compute_random_views()
+    mixes.check_many(100, "cpu", (1, 1, 2, 5, 16, 19, 40, 70), turns=2)
+    fault_cases.an_empty_sum_gives_the_epilogue_of_zero("cpu")
+    fault_cases.each_operand_may_shift_by_one_element("cpu")
+    warm_calls_take_every_keyword()
+    plans_compute_and_check_their_arguments()
     copy_only_what_tma_cannot_reach()
-
-
-def random_view(values, chance):
-    order = chance.sample(range(values.dim()), values.dim())
-    if chance.random() < 0.5:
-        order.sort(reverse=True)
-    strides = call_cases.strides_in(values.shape, order, chance.choice([0, 0, 1, 8]), chance.choice([1, 1, 1, 2]))
-    return call_cases.inside_nan(values, strides, chance.choice([0, 0, 1, 8]))
-
-
-def compute_random_views():
-    chance = random.Random(7)
-    for _ in range(120):
-        batch = [chance.choice([1, 2, 3, 5]) for _ in range(chance.randrange(4))]
-        n, k = chance.choice([1, 8, 67, 130]), chance.choice([1, 8, 36, 136])
-        x, w = random_view(integers(*batch, k), chance), random_view(integers(n, k), chance)
-        out = random_view(x.new_zeros((*batch, n)), chance)
-        for _ in range(2):
-            assert_product(kg.linear(x, w, out=out.fill_(NAN)), x, w)
-            assert_only_view_written(out)
 
 
 def copy_only_what_tma_cannot_reach():
@@ -90,6 +74,55 @@ def copy_only_what_tma_cannot_reach():
     assert_product(kg.linear(tangled, w), tangled, w)
 
 
+def warm_calls_take_every_keyword():
+    x, w, bias, c = integers(15, 72), integers(40, 72), integers(40), integers(15, 40)
+    sums, rows, half = x.float() @ w.float().T, integers(15, 1).float(), torch.tensor(0.5)
+    for turn, number in enumerate((2, -3.0, 0)):
+        out = c.float()
+        with only_warm() if turn else contextlib.nullcontext():
+            y = kg.linear(
+                x, w, scale_a=rows, scale_b=half, alpha=number, bias=bias, activation="relu", out_dtype="fp32"
+            )
+            kg.linear(x, w, scale_a=number, scale_b=4, c=out, beta=number + 1, out=out)
+        assert torch.equal(y, (sums * rows * 0.5 * number + bias).relu())
+        assert torch.equal(out, sums * number * 4 + (number + 1) * c)
+
+    both = torch.zeros(16, 40)
+    kg.linear(x, w, c=out, out=both[1:])
+    with pytest.raises(InputError, match="out overlaps c"):
+        kg.linear(x, w, c=both[:15], out=both[1:])
+    kg.linear(x, w, bias=both[0], out=both[1:])
+    with pytest.raises(InputError, match="out overlaps bias"):
+        kg.linear(x, w, bias=both[1], out=both[1:])
+    for wrong, message in ((1e39, "too large for fp32"), (10**400, "too large for fp32"), (True, "a real number")):
+        with pytest.raises(InputError, match=message):
+            kg.linear(x, w, scale_a=wrong, scale_b=4, c=out, beta=1, out=out)
+
+
+def plans_compute_and_check_their_arguments():
+    x, w, bias = integers(15, 73), integers(40, 73), integers(40)
+    count, reference = len(launches()), weakref.ref(x)
+    plan = kg.plan(ops.linear, x, w, bias=bias, alpha=1, out_dtype="fp32")
+    del x
+    assert (reference(), len(launches()), plan.scratch_bytes > 0) == (None, count, True)
+    x = integers(15, 73, seed=5)
+    warm.clear()
+    with mock.patch.object(serving, "read_product", side_effect=AssertionError("the call was not warm")):
+        y = pretend_device.computing(plan)(x, w, bias=bias, alpha=2)
+    assert torch.equal(y, 2 * x.float() @ w.float().T + bias)
+    for arguments, message in (
+        ({"x": x[:14]}, r"x was bfloat16\[15, 73\] .* but is bfloat16\[14, 73\]"),
+        ({"w": LAYOUTS["shifted"](w)}, "w was .* on a 16-byte boundary, but is .* off a"),
+        ({"bias": None}, "bias was .*, but is absent"),
+        ({"alpha": None}, "alpha was a number, but is absent"),
+        ({"out": y}, "out was absent"),
+        ({"scale_a": 2}, "scale_a was absent"),
+    ):
+        given = {"x": x, "w": w, "bias": bias, "alpha": 1} | arguments
+        with pytest.raises(InputError, match=message):
+            plan(given.pop("x"), given.pop("w"), **given)
+
+
 def test_plans_compute_the_product_in_every_layout(fake_gpu):
     fake_gpu.python(compute_every_layout)
 
@@ -101,6 +134,7 @@ def use_the_real_kernels():
     warm_calls_launch_what_cold_ones_do(x, w)
     warm_calls_refuse_what_cold_ones_do(x, w)
     forced_config(x, w)
+    options_are_kept_apart(x, w)
     no_operand_is_kept()
     tables_are_bounded(w)
     many_threads(w)
@@ -189,6 +223,29 @@ def forced_config(x, w):
         kg.linear(x, w, config=dataclasses.replace(config, tile_m=7))
     with pytest.raises(InputTypeError, match="config must be"):
         kg.linear(x, w, config=[])
+
+
+def options_are_kept_apart(x, w):
+    wide = integers(4096, 72)
+
+    def ctas():
+        kg.linear(x, wide)
+        return launches()[-1]["grid"][0]
+
+    free = ctas()
+    with kg.options(sm_budget=3):
+        assert ctas() == ctas() <= 3 < free
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(ctas).result() == free
+            kg.options(sm_budget=1).apply()
+            assert (pool.submit(ctas).result(), ctas() > 1) == (1, True)
+    kg.options(sm_budget=None).apply()
+    assert ctas() == free
+
+    with kg.options(compile=False):
+        assert ctas() == free
+        with pytest.raises(UnavailableError, match="compiling is turned off"):
+            kg.linear(x, w, activation="silu", out_dtype="e5m2")
 
 
 def no_operand_is_kept():
@@ -297,7 +354,7 @@ def test_a_foreign_array_is_waited_for(fake_gpu):
 @pytest.mark.parametrize(
     ("machine", "setup", "words"),
     [
-        (FakeGpu(card="a100"), "", ["UnsupportedError", "sm_80", "Hopper"]),
+        (FakeGpu(card="a100"), "kg.options(family='hopper').apply()", ["UnsupportedError", "sm_80", "sm_90"]),
         (FakeGpu(None), "", ["UnavailableError", "driver"]),
         (FakeGpu(), NO_NVRTC, ["UnavailableError", "nvidia-cuda-nvrtc"]),
         (FakeGpu(fail=("cuLaunchKernelEx", 2)), "", ["DriverError", "cuLaunchKernelEx"]),

@@ -1,5 +1,6 @@
 """The reference path that NumPy arrays and CPU tensors take."""
 
+import itertools
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import call_cases
+from support import call_cases, fault_cases, mixes
 from support.call_cases import LAYOUTS, Foreign, assert_product, integers
 
 import kirigemm as kg
@@ -25,6 +26,39 @@ def test_vectors_and_sparse_on_either_side():
 
 def test_empty_sizes():
     call_cases.check_empty_sizes("cpu")
+
+
+def test_mixes_agree_with_float64():
+    mixes.check_many(300, "cpu", (1, 1, 2, 5, 16, 19, 40))
+
+
+@pytest.mark.parametrize("check", fault_cases.CHECKS)
+def test_fault(check):
+    check("cpu")
+
+
+def test_scales_may_be_shaped_after_their_own_operands():
+    x, w, rows, columns = integers(2, 3, 8).float(), integers(6, 8).float(), torch.arange(6.0), torch.arange(6.0) + 1
+    wanted = (x * rows.view(2, 3, 1)) @ (w * columns[:, None]).T
+    for scale_a, scale_b in itertools.product((rows, rows[:, None], rows.view(2, 3, 1)), (columns[:, None], columns)):
+        assert torch.equal(kg.linear(x, w, scale_a=scale_a, scale_b=scale_b), wanted)
+    assert torch.equal(kg.matmul(x.view(6, 8), w.T, scale_a=rows, scale_b=columns[None]), wanted.view(6, 6))
+    assert torch.equal(kg.linear(x[0, 1], w, scale_a=rows[1:2, None], scale_b=columns[:, None]), wanted[0, 1])
+    assert torch.equal(kg.linear(x, w[0], scale_a=rows, scale_b=np.float32(1)), wanted[..., 0])
+
+
+def test_a_bias_may_be_a_whole_matrix():
+    x, w, bias = integers(3, 8), integers(5, 8), integers(3, 5)
+    assert torch.equal(kg.linear(x, w, bias=bias, alpha=2), torch.addmm(bias, x, w.T, alpha=2))
+
+
+def test_the_results_type_follows_the_operands_unless_it_is_given():
+    def result(dtype, **keywords):
+        return kg.linear(torch.ones(2, 4).to(dtype), torch.ones(2, 4).to(dtype), **keywords).dtype
+
+    assert [result(dtype) for dtype in (torch.float8_e5m2, torch.int8)] == [torch.bfloat16, torch.int32]
+    assert result(torch.int8, scale_b=0.5) == torch.bfloat16
+    assert result(torch.float32, tf32=True) == result(torch.half, out=torch.ones(2, 2)) == torch.float32
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

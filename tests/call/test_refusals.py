@@ -38,6 +38,7 @@ def on_vulkan():
 
 
 READ_ONLY = np.broadcast_to(HALVES.copy(), (8, 8))
+SQUARE = HALVES.copy()
 REFUSALS = [
     (lambda: kg.linear(X, W[:, :7]), InputError, r"x of shape \(4, 8\) by w of shape \(8, 7\).*dimension 1 of w \(7\)"),
     (lambda: kg.matmul(X, W[:7]), InputError, r"dimension 0 of b \(7\)"),
@@ -79,6 +80,30 @@ REFUSALS = [
     (lambda: kg.linear(X, WS.T), UnsupportedError, "w is 2:4 sparse along dimension 0"),
     (lambda: kg.matmul(X, WS), UnsupportedError, "b is 2:4 sparse along dimension 1"),
     (lambda: kg.matmul(WS.T, W), UnsupportedError, "a is 2:4 sparse along dimension 0"),
+    (lambda: kg.linear(X.to(torch.uint8), W), UnsupportedError, "x: .* 'uint8' is not supported"),
+    (lambda: kg.linear(X.char(), W.to(torch.float8_e5m2)), InputTypeError, "x is int8 but w is float8_e5m2"),
+    (lambda: kg.linear(X, W, out_dtype=torch.float64), UnsupportedError, "'float64' is not supported"),
+    (lambda: kg.linear(X, W, bias=W[0].double()), UnsupportedError, "bias: .* 'float64'"),
+    (lambda: kg.linear(X, W, bias=W[0, :4]), InputError, r"bias of shape \(4,\) does not broadcast .* \(4, 8\)"),
+    (lambda: kg.linear(X, W, bias=1.0), InputTypeError, "bias must be .* not float"),
+    (lambda: kg.linear(X, W, c=X.expand(2, 4, 8)), InputError, "c of shape .* does not broadcast"),
+    (lambda: kg.linear(X, W, bias=X, c=X), UnsupportedError, "bias .* varies along both"),
+    (lambda: kg.linear(X, W, scale_a=X), UnsupportedError, "scale_a .* varies along both"),
+    (lambda: kg.linear(X, W, scale_a=W[0]), InputError, "one scale for each row of the result: 4"),
+    (lambda: kg.linear(X, W, scale_b=X[:, :1]), InputError, "one scale for each column of the result: 8"),
+    (lambda: kg.linear(X, W, alpha=1j), InputTypeError, "alpha must be a real number"),
+    (lambda: kg.linear(X, W, alpha=1e30, scale_a=1e30), InputError, r"scale_a \* alpha is 1e\+60"),
+    (lambda: kg.linear(X, W, beta=2), InputError, "there is no c"),
+    (lambda: kg.linear(X, W, activation="gleu"), InputError, "Did you mean .*'gelu'"),
+    (lambda: kg.linear(X, W, activation=torch.relu), InputTypeError, "activation must be a name"),
+    (lambda: kg.linear(X, W, tf32=1), InputTypeError, "tf32 must be True or False"),
+    (lambda: kg.linear(HALVES, HALVES, c=SQUARE.T, out=SQUARE), InputError, "out overlaps c.* may be out itself"),
+    (lambda: kg.plan(X, W, W), InputTypeError, "must be kirigemm.linear or kirigemm.matmul"),
+    (lambda: kg.plan(kg.linear, X, W, bais=W[0]), InputError, "Unknown keyword 'bais'"),
+    (lambda: kg.plan(kg.matmul, X, W)(X, W.T), InputError, r"b was .* strides \(8, 1\).* strides \(1, 8\)"),
+    (lambda: kg.options(sm_budget=0), InputError, "sm_budget must be at least 1"),
+    (lambda: kg.options(compile="no"), InputTypeError, "compile must be True or False"),
+    (lambda: kg.options(family="ampere"), InputError, "Unknown family"),
     (lambda: kg.linear(X, resized()), InputError, "data of a sparse matrix .* is contiguous uint8"),
 ]
 

@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 
 import kirigemm as kg
+from kirigemm.call import Call
 from kirigemm.dtypes import as_dtype
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -75,12 +76,16 @@ class Mix:
         self._values = {}
         self._draw_epilogue()
 
-    def run(self, function=None, **keywords):
+    @property
+    def call(self):
+        return Call(self.a, self.b, linear=self.function == "linear", **self.keywords)
+
+    def run(self, **keywords):
         """Returns what is wrong, if anything. It may be called again."""
         out = self.keywords.get("out")
         if out is not None:
             _whole(out).copy_(self._out_bytes)
-        y = (function or getattr(kg, self.function))(self.a, self.b, **self.keywords, **keywords)
+        y = getattr(kg, self.function)(self.a, self.b, **self.keywords, **keywords)
         if (y.shape, y.dtype) != (self._sums.shape, self.kind.out) or not (y is out or y.is_contiguous()):
             return f"the result is {y.dtype}{list(y.shape)} with strides {y.stride()}"
         got, (low, high) = _wide(y.cpu()), self._bounds()

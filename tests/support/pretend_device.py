@@ -1,11 +1,10 @@
 """In a child over the fake driver: passes CPU tensors off as a GPU's, so that they take the whole way of a call.
 
 `compute_on_host` then does what the recorded launches ask: the staging kernel runs from its own source, and a stand-in
-for the Hopper family holds the steps to the rules of `Gemm` and multiplies by the reference.
+for the CUDA families holds the steps to the rules of `Gemm` and multiplies by the reference.
 """
 
 import ctypes
-import dataclasses
 import functools
 import json
 import math
@@ -17,8 +16,8 @@ from pathlib import Path
 from support.native_build import build
 
 import kirigemm as kg
-from kirigemm import reference, selection
-from kirigemm.kernels import hopper, staging
+from kirigemm import families, reference
+from kirigemm.kernels import hopper, portable, staging
 from kirigemm.kernels.gemm import MAX_BATCH_DIMS, Slot
 from kirigemm.launch import Launch, Pointer, Source
 from kirigemm.runtime import arrays
@@ -45,40 +44,31 @@ _describe_torch = arrays._describe_torch
 
 def compute_on_host():
     tensors_on(0)
-    stand_in()
-    log = open(os.environ["FAKE_GPU_LOG"])  # noqa: SIM115  (followed for the life of the child)
+    hopper.launch = portable.launch = _stand_in_launch
     empty, allocator = arrays.TorchArray.empty, arrays.TorchArray.allocator
     arrays.TorchArray.empty = lambda *arguments: _poisoned(empty(*arguments).owner, arrays.describe)
     arrays.TorchArray.allocator = lambda *arguments: functools.partial(
         lambda make: _poisoned(make()), allocator(*arguments)
     )
 
-    def computing(multiply):
-        def call(*arguments, **keywords):
-            allocated.clear()
-            result = multiply(*arguments, **keywords)
-            for record in map(json.loads, log):
-                if record["call"].startswith("cuLaunchKernel"):
-                    _execute(record)
-            return result
-
-        return call
-
     kg.linear, kg.matmul = computing(kg.linear), computing(kg.matmul)
 
 
-def stand_in():
-    """A family that runs every kind, and like Hopper's reads only 16-bit inputs in every layout."""
-    hopper.launch = _stand_in_launch
-    hopper.refusal = lambda kind, gpu: None
-    hopper.layout_read = lambda kind: kind.layout if kind.x.bits == 16 else "nt"
-    select, config = selection.select, kg.select(kg.Problem(1, 1, 1), "h200").config
+def computing(multiply):
+    def call(*arguments, **keywords):
+        allocated.clear()
+        result = multiply(*arguments, **keywords)
+        for record in map(json.loads, _log()):
+            if record["call"].startswith("cuLaunchKernel"):
+                _execute(record)
+        return result
 
-    def select_in_bf16(problem, gpu, **options):
-        choice = select(kg.Problem(problem.m, problem.n, problem.k), gpu, **options)
-        return dataclasses.replace(choice, config=config, latency_us=problem.batch * choice.latency_us)
+    return call
 
-    selection.select = select_in_bf16
+
+@functools.cache
+def _log():
+    return open(os.environ["FAKE_GPU_LOG"])  # followed for the life of the child
 
 
 def address_in(parameter):
@@ -98,6 +88,7 @@ def _poisoned(tensor, wrap=lambda tensor: tensor):
 
 
 def _stand_in_launch(gemm, config, gpu):
+    assert gemm.problem.layout == families.named(families.of_config(config)).layout_read(gemm.problem.kind)
     gemms.append(gemm)
     return Launch(_STAND_IN, (1, 1, 1), 32, (*map(Pointer, Slot), struct.pack("i", len(gemms) - 1)))
 
@@ -118,7 +109,6 @@ def _check_rules(gemm, addresses):
     assert min(problem.m, problem.n, problem.k, problem.batch) >= 1
     assert len(gemm.batch_shape) <= MAX_BATCH_DIMS
     assert math.prod(gemm.batch_shape) == problem.batch
-    assert problem.layout == hopper.layout_read(problem.kind)
     for slot, view in zip(Slot, (gemm.x, gemm.w, gemm.out, None, *epilogue[1:-1]), strict=True):
         if view is None:
             continue
