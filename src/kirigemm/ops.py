@@ -31,7 +31,7 @@ def linear(
     # The fields of a Call, as a plain tuple, which is much quicker to make.
     call = (x, w, out, scale_a, scale_b, alpha, bias, beta, c,
             True, tf32, fast_accumulate, activation, out_dtype, config, None)  # fmt: skip
-    y = _run_warm(_plans, call)
+    y = None if _is_traced() else _run_warm(_plans, call)
     return _general(Call(*call)) if y is None else y
 
 
@@ -61,12 +61,19 @@ def matmul(
     """
     call = (a, b, out, scale_a, scale_b, alpha, bias, beta, c,
             False, tf32, fast_accumulate, activation, out_dtype, config, None)  # fmt: skip
-    y = _run_warm(_plans, call)
+    y = None if _is_traced() else _run_warm(_plans, call)
     return _general(Call(*call)) if y is None else y
 
 
+def _is_traced() -> bool:
+    """Whether torch.compile or a dispatch mode is recording. Either would miss a launch from the warm way."""
+    torch = sys.modules.get("torch")
+    return torch is not None and (torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0)
+
+
 def _general(call: Call) -> Any:
-    # torch.compile would otherwise try to compile every Python function that a cold call runs, the model's included.
-    if "torch._dynamo" in sys.modules:
-        return sys.modules["torch"].compiler.disable(multiply.cold)(call)
-    return multiply.cold(call)
+    if "torch" not in sys.modules:
+        return multiply.cold(call)
+    from kirigemm import operators
+
+    return operators.multiply(call)

@@ -185,12 +185,11 @@ def warm_calls_refuse_what_cold_ones_do(x, w):
     for call, message in (
         (lambda: kg.linear(x, square, out=x), "out overlaps x"),
         (lambda: kg.linear(x, square, out=square[57:]), "out overlaps w"),
-        (lambda: kg.linear(x, square, out=x.clone().requires_grad_()), "out requires grad"),
-        (lambda: kg.linear(x, torch.nn.Parameter(w)), "w requires grad"),
+        (lambda: kg.linear(x, square, out=x.clone().requires_grad_()), "with out cannot"),
         (lambda: kg.linear(torch._neg_view(x), w), "negated"),
         (lambda: kg.linear(x.as_subclass(type("Tagged", (torch.Tensor,), {})), w), "subclass"),
         (lambda: kg.linear(gone, w), "no memory"),
-        (lambda: kg.linear(x.to("meta"), w.to("meta")), "meta"),
+        (lambda: kg.linear(x, w.to("meta")), "meta"),
         (lambda: kg.linear(x, w.to_sparse()), "sparse_coo"),
         (lambda: torch.vmap(lambda row: kg.linear(row, w))(x[None]), "no memory"),
         (lambda: torch.func.grad(lambda row: kg.linear(row, w).sum())(x), "no memory"),
@@ -311,12 +310,12 @@ def forked_child(x, w):
 
 
 def under_torch_compile(x, w):
-    """The call is a graph break, and none of its own code is captured."""
+    """The call is one operator, and none of its own code is captured."""
     graphs, count = [], len(launches())
     compiled = torch.compile(lambda x: kg.linear(x + 1, w) * 2, backend=lambda graph, _: graphs.append(graph) or graph)
     warm.clear()
     assert compiled(x).shape == compiled(x).shape == (15, 40)
-    assert (len(graphs), len(launches())) == (2, count + 2)
+    assert (len(graphs), len(launches())) == (1, count + 2)
 
 
 def test_warm_calls_and_the_real_kernels_launches():

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from support.call_cases import Foreign, assert_product, integers, sparse_pair
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 
 import kirigemm as kg
@@ -61,14 +60,12 @@ REFUSALS = [
     (lambda: kg.linear(X, W, out=W.clone().as_strided((4, 8), (7, 1))), InputError, "out overlaps itself"),
     (lambda: kg.linear(HALVES, HALVES, out=READ_ONLY), InputError, "out is read-only"),
     (lambda: kg.linear(HALVES, HALVES, out=Foreign(READ_ONLY)), InputError, "out is read-only"),
-    (lambda: kg.linear(X.clone().requires_grad_(), W), UnsupportedError, "x requires grad"),
-    (lambda: kg.linear(X, torch.nn.Parameter(W)), UnsupportedError, "w requires grad"),
-    (lambda: kg.linear(X, W, out=X.clone().requires_grad_()), UnsupportedError, "out requires grad"),
+    (lambda: kg.plan(kg.linear, X, torch.nn.Parameter(W)), UnsupportedError, "w requires grad"),
+    (lambda: kg.linear(X, W, out=X.clone().requires_grad_()), UnsupportedError, "with out cannot"),
     (lambda: kg.linear(torch._neg_view(X), W), UnsupportedError, "x is a lazily negated view"),
     (lambda: kg.linear(X, W.cfloat().conj()), UnsupportedError, "w is a lazily conjugated view"),
     (lambda: kg.linear(X.as_subclass(Tagged), W), UnsupportedError, "x is a Tagged, a subclass"),
-    (lambda: kg.linear(FakeTensorMode().from_tensor(X), W), UnsupportedError, "x is a FakeTensor"),
-    (lambda: kg.linear(X, W.to("meta")), UnsupportedError, "w is on the device meta"),
+    (lambda: kg.linear(X, W.to("meta")), InputError, "another is on meta"),
     (lambda: kg.linear(X, W.to_sparse()), UnsupportedError, "w is a torch.sparse_coo tensor"),
     (lambda: kg.linear(freed(), W), UnsupportedError, "x has no memory"),
     (lambda: torch.vmap(lambda x: kg.linear(x, W))(X), UnsupportedError, "x has no memory"),

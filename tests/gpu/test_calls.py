@@ -83,8 +83,7 @@ def test_a_repeated_call_is_warm():
                 assert_product(y, x, dense)
                 assert y.is_inference() == torch.is_inference_mode_enabled()
                 assert y.untyped_storage().resizable()  # it came from torch's own allocator
-    with pytest.raises(kg.errors.UnsupportedError, match="w requires grad"):
-        kg.linear(x, w)
+    assert kg.linear(x, w).requires_grad
 
 
 def test_runs_on_the_current_stream():

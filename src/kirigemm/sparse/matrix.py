@@ -1,6 +1,5 @@
 """A compressed 2:4 matrix."""
 
-import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,6 +28,13 @@ class SparseMatrix:
         object.__setattr__(self, "dtype", as_dtype(self.dtype, ELEMENTS).name)
         self._checked_data()
 
+    @staticmethod
+    def _unchecked(data: Any, shape: tuple[int, int], dtype: str, transposed: bool = False) -> "SparseMatrix":
+        """Quick enough for every call, and torch.compile can trace it. Whatever reads `data` checks it first."""
+        matrix = object.__new__(SparseMatrix)
+        matrix.__dict__.update(data=data, shape=shape, dtype=dtype, transposed=transposed)
+        return matrix
+
     def _checked_data(self) -> Array:
         """Kernels find their way through `data` by the shape alone, and a tensor can be resized in place."""
         data = _libraries.describe(self.data, "data")
@@ -52,9 +58,9 @@ class SparseMatrix:
         """Where the matrix lives, such as "cpu" or "cuda:0"."""
         return self._checked_data().place
 
-    @functools.cached_property  # `matmul(x, ws.T)` asks at every call
+    @property
     def T(self) -> "SparseMatrix":
-        return replace(self, shape=(self.shape[1], self.shape[0]), transposed=not self.transposed)
+        return self._unchecked(self.data, (self.shape[1], self.shape[0]), self.dtype, not self.transposed)
 
     def to_dense(self) -> Any:
         """The matrix with its zeros, in the library and on the device that hold `data`."""

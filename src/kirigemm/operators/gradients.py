@@ -1,0 +1,161 @@
+"""The derivatives of `activation(factors * (a @ b) + beta * c + bias)`.
+
+The forward pass stays one fused kernel and keeps nothing of its own, so whatever a derivative needs from inside it is
+computed again. All of this is itself differentiable.
+"""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kirigemm import settings
+from kirigemm.call import Call
+from kirigemm.operators.definitions import Arguments, to_dense
+from kirigemm.operators.routing import multiply
+from kirigemm.sparse import SparseMatrix
+from kirigemm.terms import _as_scale, _broadcasts
+
+_TENSORS = Arguments._fields[: Arguments._fields.index("numbers")]
+_FACTORS = ("scale_a", "scale_b", "alpha")
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    given = Arguments(*inputs)
+    tensors = {name: tensor for name in _TENSORS if (tensor := getattr(given, name)) is not None}
+    wanted = {name for name, tensor in tensors.items() if tensor.requires_grad}
+    # A tensor that is saved stays in memory, and may no longer be changed in place.
+    uses = {"a": {"b", *_FACTORS}, "b": {"a", *_FACTORS}, "c": {"beta"}, "bias": set[str]()}
+    saved = [name for name in tensors if given.activation or name not in uses or uses[name] & wanted]
+    ctx.save_for_backward(*(tensors[name] for name in saved))
+    ctx.saved_names, ctx.wanted, ctx.settings = saved, wanted, settings.current()
+    ctx.given = given._replace(**dict.fromkeys(_TENSORS))  # type: ignore[arg-type]
+    ctx.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    ctx.operand_shapes = [tuple(operand.shape) for operand in given.operands()]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Under the forward call's options, which autograd's own threads would not see, and without autocast."""
+    token = settings.scoped.set(ctx.settings)
+    try:
+        with torch._C._DisableAutocast():
+            found = _gradients(ctx, gradient)
+    finally:
+        settings.scoped.reset(token)
+    return tuple(found.get(name) for name in Arguments._fields)  # autograd casts each to its tensor's type
+
+
+def _gradients(ctx: Any, gradient: Tensor) -> dict[str, Tensor]:
+    given: Arguments = ctx.given._replace(**dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)))
+    result, wanted = _Result(ctx, gradient), ctx.wanted
+    again = given._replace(out_dtype=torch.float32, activation=None, config=None)
+    if given.activation is not None:
+        gradient = _through_activation(gradient.float(), torch.ops.kirigemm.multiply.default(*again), given)
+    gradient = gradient.reshape(result.whole)
+    laid = {
+        name: result.laid(name, tensor) for name in (*_FACTORS, "beta") if (tensor := getattr(given, name)) is not None
+    }
+    factors = {name: laid[name] for name in _FACTORS if name in laid}
+    number = math.prod(given.numbers[:3])
+
+    found = {}
+    if "bias" in wanted:
+        found["bias"] = result.summed("bias", gradient)
+    if "c" in wanted:
+        found["c"] = result.summed("c", gradient.float() * laid.get("beta", given.numbers[3]))
+    if "beta" in wanted:
+        found["beta"] = result.summed("beta", gradient * result.laid("c", given.c))
+    if wanted & factors.keys():
+        bare = again._replace(**dict.fromkeys(_TENSORS[2:]), numbers=[1.0, 1.0, number, 1.0])  # type: ignore[arg-type]
+        weighted = gradient * torch.ops.kirigemm.multiply.default(*bare).reshape(result.whole)
+        for name in wanted & factors.keys():
+            others = [factor for other, factor in factors.items() if other != name]
+            found[name] = result.summed(name, functools.reduce(operator.mul, others, weighted))
+    if wanted & {"a", "b"}:
+        gradient = functools.reduce(operator.mul, factors.values(), gradient.float() if factors else gradient)
+        a, b = given.operands()
+        product = Call(
+            None, None, alpha=None if number == 1 else number, tf32=given.tf32 or given.sparse_dtype is not None
+        )
+        if "a" in wanted:
+            found["a"] = _of_operand(gradient, _by_rows(b, given.linear), ctx.shapes["a"], True, product)
+        if "b" in wanted:
+            found["b"] = _of_operand(gradient.mT, _by_rows(a, True), ctx.shapes["b"], given.linear, product)
+    return found
+
+
+class _Result:
+    """Lays the epilogue's tensors against the result, taken as [..., m, n] even where a 1-D operand drops a size."""
+
+    def __init__(self, ctx: Any, gradient: Tensor) -> None:
+        self._shapes, self._linear = ctx.shapes, ctx.given.linear
+        self._has_m, self._has_n = (len(shape) > 1 for shape in ctx.operand_shapes)
+        self.whole = self._restored(tuple(gradient.shape))
+
+    def laid(self, name: str, tensor: Any) -> Tensor:
+        laid: Tensor = tensor.float().reshape(self._shape(name))
+        return laid
+
+    def summed(self, name: str, terms: Tensor) -> Tensor:
+        """The gradient of a tensor, from that of each place to which it was broadcast."""
+        shape = self._shape(name)
+        return _sum_to(terms, shape).reshape(self._shapes[name])
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        shape = self._shapes[name]
+        if not shape:
+            return ()  # which may be on the host
+        if name in ("scale_a", "scale_b"):
+            scale_shape, _ = _as_scale(shape, shape, name, self.whole, self._linear)
+            if _broadcasts(scale_shape, self.whole):
+                return scale_shape
+        return self._restored(shape)
+
+    def _restored(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        shape = shape if self._has_n else (*shape, 1)
+        return shape if self._has_m else (*shape[:-1], 1, *shape[-1:])
+
+
+def _sum_to(terms: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`sum_to_size`, in fp32, and for a shape that may have further leading dimensions of size 1."""
+    shape = ((1,) * terms.ndim + shape)[-terms.ndim :]
+    dims = [dim for dim, size in enumerate(shape) if size == 1 and terms.shape[dim] != 1]
+    return terms.sum(dims, keepdim=True, dtype=torch.float32) if dims else terms
+
+
+def _by_rows(operand: Any, k_is_last: bool) -> Tensor:
+    """As dense [..., rows, k]."""
+    dense: Tensor = to_dense(operand) if isinstance(operand, SparseMatrix) else operand
+    return dense[None] if dense.ndim == 1 else dense if k_is_last else dense.mT
+
+
+def _of_operand(gradient: Tensor, other: Tensor, shape: tuple[int, ...], k_is_last: bool, product: Call) -> Tensor:
+    """From `gradient[..., rows, others]` and the other operand as [..., others, k]."""
+    gradient = gradient.to(other.dtype)
+    if len(shape) <= 2 < gradient.ndim:  # the batch is summed over too, so it joins the product's own sum
+        gradient, other = gradient.movedim(-2, 0).flatten(1), other.flatten(0, -2)
+    a, b = (gradient, other) if k_is_last else (other.mT, gradient.mT)
+    if len(shape) == 1:
+        return multiply(product._replace(a=a, b=b)).reshape(shape)  # type: ignore[no-any-return]
+    wide = None if tuple(gradient.shape[:-2]) == shape[:-2] else torch.float32
+    return _sum_to(multiply(product._replace(a=a, b=b, out_dtype=wide)), shape).reshape(shape)
+
+
+def _through_activation(gradient: Tensor, z: Tensor, given: Arguments) -> Tensor:
+    threshold, bound, scale = given.activation_numbers
+    gradient = gradient if scale == 1 else gradient * scale
+    if given.activation == "relu":
+        return gradient.masked_fill((z <= threshold) | (z >= bound), 0)
+    if given.activation == "silu":
+        sigmoid = z.sigmoid()
+        return gradient * sigmoid * (1 + z * (1 - sigmoid))
+    if given.activation == "identity":
+        return gradient
+    approximate = "tanh" if given.activation == "gelu_tanh" else "none"
+    return torch.ops.aten.gelu_backward(gradient, z, approximate=approximate)  # type: ignore[no-any-return]
+
+
+torch.library.register_autograd("kirigemm::multiply", _backward, setup_context=_remember)

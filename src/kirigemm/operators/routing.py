@@ -1,0 +1,155 @@
+"""Applies autocast to a call on torch tensors, and sends it through the operator only if something must see it there.
+
+torch.compile traces this module, so it reads no addresses and keeps no state.
+"""
+
+import numbers
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from kirigemm import dtypes, families
+from kirigemm.call import ARRAYS, Call
+from kirigemm.errors import InputError, InputTypeError, UnsupportedError
+from kirigemm.operands import result_dtype
+from kirigemm.operators.definitions import Arguments, run
+from kirigemm.problem import _flag
+from kirigemm.sparse import SparseMatrix
+from kirigemm.terms import read_activation
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_PLAIN = (Tensor, torch.nn.Parameter)
+_STAND_INS = (FakeTensor, FunctionalTensor)
+
+
+def multiply(call: Call) -> Any:
+    call = _autocast(call)
+    tensors = [value for value in map(_held, call[: len(ARRAYS)]) if isinstance(value, Tensor)]
+    needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if not tensors or not (needs_grad or _is_recorded(tensors)) or not _operator_takes(tensors):
+        return run(call)  # which has the words for what nothing takes
+    arguments = _arguments(call)
+    if needs_grad:
+        _check_differentiable(call, arguments.out_dtype)
+    y = torch.ops.kirigemm.multiply.default(*arguments)
+    if call.out is None:
+        return y
+    if (call.out.shape, call.out.dtype, call.out.device) != (y.shape, y.dtype, y.device):
+        raise InputError(f"out must be {y.dtype} of shape {tuple(y.shape)} on {y.device}, as the product is.")
+    return call.out.copy_(y)
+
+
+def autocast_type(tensor: Tensor) -> torch.dtype | None:
+    """What autocast would make of the tensor, if it is on for its device and applies to its type."""
+    if not torch._C._is_any_autocast_enabled() or tensor.dtype not in _FLOATS or not (tensor.is_cuda or tensor.is_cpu):
+        return None
+    kind = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def _held(value: Any) -> Any:
+    return value.data if isinstance(value, SparseMatrix) else value
+
+
+def _torch_type(dtype: dtypes.DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.array_name)
+    return found
+
+
+def _autocast(call: Call) -> Call:
+    """As in torch, a call with `out` is left alone. A sparse operand keeps its type, so the other one takes that."""
+    dense = [operand for operand in call[:2] if not isinstance(operand, SparseMatrix)]
+    if call.out is not None or not dense or not all(isinstance(operand, Tensor) for operand in dense):
+        return call
+    dtype = autocast_type(dense[0])
+    types = [_torch_type(dtypes.as_dtype(m.dtype)) if isinstance(m, SparseMatrix) else m.dtype for m in call[:2]]
+    if dtype is None or not all(each in _FLOATS for each in types):
+        return call
+    common = types[0] if isinstance(call.a, SparseMatrix) else types[1] if isinstance(call.b, SparseMatrix) else dtype
+    a, b = (operand.to(common) if isinstance(operand, Tensor) else operand for operand in call[:2])
+    return Call(a, b, *call[2:])._replace(out_dtype=dtype if call.out_dtype is None else call.out_dtype)
+
+
+def _is_recorded(tensors: list[Tensor]) -> bool:
+    if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    return any(type(tensor) in _STAND_INS or tensor.is_meta for tensor in tensors)
+
+
+def _operator_takes(tensors: list[Tensor]) -> bool:
+    if not all(type(t) in _PLAIN + _STAND_INS and t.layout is torch.strided and not t.is_nested for t in tensors):
+        return False
+    # It has no rule for torch.func or for forward mode, and would drop a tangent without a word.
+    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        return False
+    return forward_ad._current_level < 0 or all(forward_ad.unpack_dual(tensor).tangent is None for tensor in tensors)
+
+
+def _arguments(call: Call) -> Arguments:
+    factors = (call.scale_a, call.scale_b, call.alpha, call.beta)
+    for name, value in zip(ARRAYS, call, strict=False):
+        is_factor = name in ("scale_a", "scale_b", "alpha", "beta")
+        held = _held(value) if name in ("a", "b") else value
+        if not (
+            isinstance(held, Tensor) or (value is None and name not in ("a", "b")) or (is_factor and _is_number(value))
+        ):
+            raise InputTypeError(
+                f"{name} must be a torch tensor{' or a real number' * is_factor} in a call that autograd or a "
+                f"compiler follows, not {type(held).__name__}."
+            )
+    if call.beta is not None and call.c is None:
+        raise InputError("beta multiplies c, but there is no c.")
+    sparse = [(side, matrix) for side, matrix in enumerate(call[:2]) if isinstance(matrix, SparseMatrix)]
+    if len(sparse) > 1:
+        raise UnsupportedError("Only one operand may be sparse. Call to_dense() on the other.")
+    scale_a, scale_b, alpha, beta = (value if isinstance(value, Tensor) else None for value in factors)
+    activation = read_activation(call.activation)
+    return Arguments(
+        *(_held(call.a), _held(call.b), scale_a, scale_b, alpha, call.bias, beta, call.c),
+        numbers=[float(value) if _is_number(value) else 1.0 for value in factors],
+        linear=call.linear,
+        tf32=_flag("tf32", call.tf32),
+        fast_accumulate=_flag("fast_accumulate", call.fast_accumulate),
+        out_dtype=_torch_type(_result_type(call)),
+        activation=None if activation is None else activation.name,
+        activation_numbers=[] if activation is None else [activation.threshold, activation.bound, activation.scale],
+        config=None if call.config is None else _literal(call.config),
+        sparse_dtype=sparse[0][1].dtype if sparse else None,
+        sparse_layout=[size for side, matrix in sparse for size in (side, *matrix.shape, int(matrix.transposed))],
+    )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _literal(config: Any) -> str:
+    if not hasattr(config, "__dataclass_fields__"):
+        families.of_config(config)  # which refuses it
+    values = [(name, getattr(config, name)) for name in config.__dataclass_fields__]
+    # The compiler may have made an integer symbolic, and `index` pins it.
+    return repr((type(config).__name__, [(name, operator.index(v) if type(v) is int else v) for name, v in values]))
+
+
+def _result_type(call: Call) -> dtypes.DType:
+    dtype, _ = (dtypes.as_dtype(operand.dtype) for operand in call[:2])
+    asked = call.out.dtype if call.out_dtype is None and call.out is not None else call.out_dtype
+    if asked is None:
+        return result_dtype(dtype, call.scale_a is not None or call.scale_b is not None)
+    return dtypes.as_dtype(asked, dtypes.OUTPUTS)
+
+
+def _check_differentiable(call: Call, out_dtype: torch.dtype) -> None:
+    cure = "Call it under torch.no_grad(), or detach its arguments."
+    if call.out is not None:
+        raise UnsupportedError(f"An argument requires grad, but a call with out cannot be differentiated. {cure}")
+    if out_dtype not in _FLOATS:
+        raise UnsupportedError(f"An argument requires grad, but a {out_dtype} result cannot be differentiated. {cure}")
+    for name, value in zip(ARRAYS, call, strict=False):
+        if isinstance(value, Tensor) and value.requires_grad and value.is_floating_point() and value.itemsize == 1:
+            raise UnsupportedError(f"{name} requires grad, but {value.dtype} is too narrow to hold one. {cure}")
