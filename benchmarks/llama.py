@@ -1,0 +1,102 @@
+"""A transformers Llama with Llama-3.1-8B's shapes and random weights: on cuBLAS, accelerated, and sparsified.
+
+python benchmarks/llama.py    # needs transformers, and a GPU with 60 GB
+"""
+
+import argparse
+import copy
+import json
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM, StaticCache
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+import kirigemm.torch as kgt
+from kirigemm.bench import timing
+
+SHAPES = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
+HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
+PREFILL_TOKENS = 2048
+DECODES = ((1, 256), (16, 256), (1, 2048), (16, 2048))  # the batch, and the length of the static cache
+TURNS = 7
+
+Step = Callable[[torch.nn.Module], torch.Tensor]
+
+
+def build(layers: int, device: str) -> torch.nn.Module:
+    # The stock attention, under a name that has no mask builder. In a graph that builder would give a prefill an
+    # explicit mask, and so take FlashAttention away from every contender.
+    AttentionInterface.register("sdpa_as_given", sdpa_attention_forward)
+    config = LlamaConfig(**SHAPES, **HEADS, num_hidden_layers=layers)
+    with torch.device(device):
+        model = LlamaForCausalLM._from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa_as_given")
+    return model.eval()
+
+
+def contenders(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    dense, sparse = copy.deepcopy(model), copy.deepcopy(model)
+    kgt.accelerate(dense)
+    before_bytes, start = torch.cuda.memory_allocated(), time.perf_counter()
+    report = kgt.sparsify(sparse, "magnitude", progress=False)
+    freed_bytes, seconds = before_bytes - torch.cuda.memory_allocated(), time.perf_counter() - start
+    dense_bytes = sum(2 * layer.shape[0] * layer.shape[1] for layer in report.layers if layer.outcome == "sparse")
+    show("sparsify", seconds=seconds, memory_of_pruned_layers_over_dense=1 - freed_bytes / dense_bytes)
+    kgt.accelerate(sparse)  # the head
+    return {"cublas": model, "dense": dense, "2:4": sparse}
+
+
+def prefill(model: torch.nn.Module) -> Step:
+    tokens = torch.randint(model.config.vocab_size, (1, PREFILL_TOKENS), device=model.device)
+    return lambda model: model(tokens, use_cache=False, logits_to_keep=1).logits
+
+
+def decode(model: torch.nn.Module, batch: int, cache_tokens: int) -> Step:
+    """A step attends to the whole cache under a mask, so its cost does not depend on how full that is."""
+    cache = StaticCache(model.config, max_cache_len=cache_tokens)
+    tokens = torch.randint(model.config.vocab_size, (batch, 1), device=model.device)
+    positions = torch.zeros_like(tokens)
+    mask = (torch.arange(cache_tokens, device=model.device) < cache_tokens // 2).expand(batch, 1, 1, -1)
+    return lambda model: model(tokens, attention_mask=mask, position_ids=positions, past_key_values=cache).logits
+
+
+def eager_us(models: dict[str, torch.nn.Module], step: Step) -> dict[str, float]:
+    times = {name: [] for name in models}
+    for turn in range(TURNS + 1):
+        for name in models if turn % 2 else reversed(models):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            step(models[name])
+            torch.cuda.synchronize()
+            times[name].append((time.perf_counter() - start) * 1e6)
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def graph_us(models: dict[str, torch.nn.Module], step: Step) -> dict[str, float]:
+    calls = {name: lambda _, model=model: step(model) for name, model in models.items()}
+    return timing.compare(calls, copies=1, expected_us=10_000, turns=TURNS)
+
+
+def show(case: str, **figures: float) -> None:
+    print(json.dumps({"case": case} | {name: round(value, 4) for name, value in figures.items()}), flush=True)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--layers", type=int, default=32)
+    model = build(parser.parse_args().layers, "cuda")
+    models = contenders(model)
+    steps = {f"prefill of {PREFILL_TOKENS}": prefill(model)}
+    steps |= {f"decode at batch {batch}, cache of {length}": decode(model, batch, length) for batch, length in DECODES}
+    for case, step in steps.items():
+        for mode, measure in (("eager", eager_us), ("graph", graph_us)):
+            times_us = measure(models, step)
+            gains = {name: times_us["cublas"] / times_us[name] for name in ("dense", "2:4")}
+            show(f"{case}, {mode}", cublas_ms=times_us["cublas"] / 1000, **gains)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""Tensor parallelism: each process keeps one part of a layer, and hooks around it do the communication."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from kirigemm import sparse
+from kirigemm.errors import InputError, InputTypeError, UnavailableError, UnsupportedError, unknown_name
+from kirigemm.torch._layers import SparseLinear, make_dense, make_sparse, set_weight, weight_of
+from kirigemm.torch._survey import Layer, matching, survey
+
+_Step = Callable[[Tensor, Any], Tensor]
+
+
+def _unchanged(tensor: Tensor, group: Any) -> Tensor:
+    return tensor.view_as(tensor)
+
+
+def _sum(tensor: Tensor, group: Any) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+def _gather(tensor: Tensor, group: Any) -> Tensor:
+    parts = [tensor.new_empty(tensor.shape) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(parts, tensor.contiguous(), group=group)
+    return torch.cat(parts, dim=-1)
+
+
+def _split(tensor: Tensor, group: Any) -> Tensor:
+    return tensor.chunk(dist.get_world_size(group), dim=-1)[dist.get_rank(group)].contiguous()
+
+
+# Every process computes the same loss, so a step's gradient is its partner.
+_PARTNERS: dict[_Step, _Step] = {_unchanged: _sum, _sum: _unchanged, _gather: _split, _split: _gather}
+
+
+class _Style(NamedTuple):
+    axis: int  # of [output, input], the one that is cut
+    before: _Step | None
+    after: _Step | None
+
+
+_STYLES = {
+    "column": _Style(0, _unchanged, None),
+    "column_gather": _Style(0, _unchanged, _gather),
+    "row": _Style(1, None, _sum),
+    "row_split": _Style(1, _split, _sum),
+}
+
+
+def shard(model: nn.Module, plan: Mapping[str, str], *, group: Any = None) -> None:
+    """Keeps this process's part of each layer that a pattern in `plan` names. Every process passes the same model.
+
+    "column" cuts the outputs, and its result feeds a "row" layer, which cuts the inputs and sums over the `group`.
+    "column_gather" returns the whole result, and "row_split" takes the whole input.
+    """
+    layers = survey(model)
+    if not isinstance(plan, Mapping):
+        raise InputTypeError(f"plan must map patterns to styles, but is a {type(plan).__name__}.")
+    if not (dist.is_available() and dist.is_initialized()):
+        raise UnavailableError("shard needs a process group: call torch.distributed.init_process_group first.")
+    rank, parts = dist.get_rank(group), dist.get_world_size(group)
+    if rank < 0:
+        raise InputError("This process is not a member of the group.")
+    styles: dict[Layer, _Style] = {}
+    for pattern, name in plan.items():
+        if not isinstance(name, str) or name not in _STYLES:
+            raise unknown_name("sharding style", name, _STYLES)
+        for layer in matching([pattern], layers, "plan"):
+            if styles.setdefault(layer, _STYLES[name]) != _STYLES[name]:
+                raise InputError(f"The plan gives {layer.name!r} two styles.")
+            _check(layer, styles[layer].axis, parts)
+    for layer, style in styles.items():
+        _cut(layer.module, style.axis, rank, parts)
+        hooks = _Hooks(style, group)
+        layer.module.register_forward_pre_hook(hooks.before, with_kwargs=True)
+        layer.module.register_forward_hook(hooks.after, prepend=True)
+
+
+def _check(layer: Layer, axis: int, parts: int) -> None:
+    hooks = layer.module._forward_hooks.values()
+    sharded = any(isinstance(getattr(hook, "__self__", None), _Hooks) for hook in hooks)
+    if layer.obstacle or sharded:
+        raise UnsupportedError(f"Cannot shard {layer.name!r}: {layer.obstacle or 'it is sharded already'}.")
+    size, what = layer.shape[axis], ("outputs", "inputs")[axis]
+    if size % parts:
+        raise UnsupportedError(f"Cannot shard {layer.name!r}: {parts} processes cannot share {size} {what} evenly.")
+    if isinstance(layer.module, SparseLinear) and axis == 1 and parts > 1 and size // parts % 4:
+        raise UnsupportedError(f"Cannot shard {layer.name!r}: parts of {size // parts} inputs would cut 2:4 groups.")
+
+
+@torch.inference_mode(False)
+def _cut(layer: Any, axis: int, rank: int, parts: int) -> None:
+    def part(tensor: Tensor, axis: int) -> Tensor:
+        return tensor.detach().tensor_split(parts, axis)[rank].clone()  # a view would keep the whole alive
+
+    if isinstance(layer, SparseLinear):
+        make_sparse(layer, sparse.compress(part(layer.matrix.to_dense(), axis)), layer.dtype)
+    else:
+        set_weight(layer, part(weight_of(layer), axis))
+        make_dense(layer)
+    if layer.bias is not None and axis == 0:
+        layer.bias = nn.Parameter(part(layer.bias, 0), layer.bias.requires_grad)
+    elif rank > 0:
+        layer.bias = None  # the sum must hold it once
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, step: _Step, group: Any) -> Tensor:
+        context.step, context.group = step, group
+        return step(tensor, group)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _exchange(gradient, _PARTNERS[context.step], context.group), None, None
+
+
+def _exchange(tensor: Tensor, step: _Step | None, group: Any) -> Tensor:
+    if step is not None and tensor.requires_grad and torch.is_grad_enabled():
+        return _Exchange.apply(tensor, step, group)  # type: ignore[no-untyped-call,no-any-return]
+    return tensor if step is None or step is _unchanged else step(tensor, group)
+
+
+@dataclass
+class _Hooks:
+    style: _Style
+    group: Any
+
+    def before(self, layer: nn.Module, arguments: tuple[Tensor, ...], keywords: dict[str, Tensor]) -> Any:
+        (x,) = (*arguments, *keywords.values())
+        return (_exchange(x, self.style.before, self.group),), {}
+
+    def after(self, layer: nn.Module, arguments: object, y: Tensor) -> Tensor:
+        return _exchange(y, self.style.after, self.group)
+
+    def __deepcopy__(self, memo: object) -> "_Hooks":
+        return self  # a process group cannot be copied

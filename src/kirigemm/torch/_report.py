@@ -1,0 +1,68 @@
+"""What became of each layer."""
+
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from kirigemm.errors import unknown_name
+
+_VERSION = 1
+_FIGURES = ("weight_error", "output_error", "predicted_gain")
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    shape: tuple[int, int]  # [output, input]
+    outcome: str  # "dense" or "sparse" on kirigemm's kernels; "pruned" but not compressed; or "left" as it was
+    reason: str | None = None  # why it was left, or not compressed
+    weight_error: float | None = None  # |w - pruned| / |w|, in the Frobenius norm
+    output_error: float | None = None  # the same of the layer's results on the calibration inputs, without the bias
+    predicted_gain: float | None = None  # the dense kernel's time over the 2:4 kernel's
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Print it, index it by a layer's name, or take `to_dict()`."""
+
+    layers: tuple[LayerReport, ...]
+    method: str | None = None
+    gpu: str | None = None  # the card and the token count that the gains are predicted for
+    tokens: int | None = None
+
+    def __getitem__(self, name: str) -> LayerReport:
+        for layer in self.layers:
+            if layer.name == name:
+                return layer
+        raise unknown_name("layer", name, (layer.name for layer in self.layers))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": _VERSION, **dataclasses.asdict(self), "layers": list(map(dataclasses.asdict, self.layers))}
+
+    def __repr__(self) -> str:
+        return f"<Report: {self._summary()}>"
+
+    def __str__(self) -> str:
+        figures = [name for name in _FIGURES if any(getattr(layer, name) is not None for layer in self.layers)]
+        headings = [Column(name.replace("_", " "), justify="right") for name in figures]
+        table = Table("layer", "shape", *headings, "outcome", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for layer in self.layers:
+            values = ["-" if (value := getattr(layer, name)) is None else f"{value:.3f}" for name in figures]
+            outcome = ": ".join(filter(None, (layer.outcome, layer.reason)))
+            table.add_row(layer.name, "x".join(map(str, layer.shape)), *values, outcome)
+        console = Console(width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False)
+        with console.capture() as text:
+            console.print(table)
+        lines = [line.rstrip() for line in text.get().splitlines()]
+        gains = f" Gains are predicted for {self.tokens} tokens on {self.gpu}." * ("predicted_gain" in figures)
+        return "\n".join([*lines, "", f"{self._summary()}.{gains}"])
+
+    def _summary(self) -> str:
+        counts = Counter(layer.outcome for layer in self.layers)
+        summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) or "no linear layers"
+        return summary + f"; by {self.method}" * (self.method is not None)

@@ -1,0 +1,152 @@
+"""Saves a model's state, and loads one that has sparse layers into a model that need have no weights yet."""
+
+import contextlib
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from kirigemm.checkpoint.source import read as read_checkpoint
+from kirigemm.errors import FormatError, InputError, UnsupportedError
+from kirigemm.sparse.storage import _path, _replacing
+from kirigemm.torch import _format
+from kirigemm.torch._layers import make_sparse
+from kirigemm.torch._survey import check_model, survey
+
+Model = TypeVar("Model", bound=nn.Module)
+_NAMES_SHOWN = 5
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Writes the state dict as one safetensors file, with tied tensors once. The file appears whole or not at all."""
+    check_model(model)
+    target, state = _path(path).resolve(), model.state_dict(keep_vars=True)
+    tensors, storages = {}, set()
+    for name, *_ in _aliases(state.items()):
+        tensor = state[name]
+        if not isinstance(tensor, Tensor) or tensor.is_meta:
+            raise UnsupportedError(f"Cannot save {name!r}: safetensors holds only tensors that have values.")
+        storage = tensor.untyped_storage().data_ptr()  # safetensors refuses tensors that share one
+        tensors[name] = tensor.detach().to("cpu", copy=storage in storages).contiguous()
+        storages.add(storage)
+    with _replacing(target) as draft:
+        try:
+            save_file(tensors, str(draft), {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {target}: {error}") from error
+
+
+@contextlib.contextmanager
+def empty_weights() -> Iterator[None]:
+    """Modules that this thread builds within it have their parameters on the meta device, ready for `load`.
+
+    Unlike under `torch.device("meta")`, their buffers are real: a state dict lacks some, such as rotary frequencies.
+    """
+    thread = threading.current_thread()
+
+    def emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta or threading.current_thread() is not thread:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(emptied):
+        yield
+
+
+def load(model: Model, source: str | os.PathLike[str] | Mapping[str, Any], device: Any = None) -> Model:
+    """Fills the model from a state dict, a safetensors file or a folder of them, and returns it.
+
+    Layers that were saved sparse become sparse. Tensors keep their saved types, and go to `device`: by default where
+    the model's parameters are, or the CPU. Everything is checked before the model changes.
+    """
+    layers = {layer.module: layer for layer in survey(model)}
+    state = dict(source) if isinstance(source, Mapping) else _read_files(source)
+    device = next((p.device for p in model.parameters() if not p.is_meta), "cpu") if device is None else device
+    wanted = model.state_dict(keep_vars=True)
+    _check_buffers(model, wanted)
+
+    entries = {}
+    for names in _aliases(model.named_modules(remove_duplicate=False)):
+        layer, prefixes = layers.get(model.get_submodule(names[0])), [name and name + "." for name in names]
+        saved = next((prefix for prefix in prefixes if prefix + _format.DATA in state), prefixes[0])
+        if layer is None or (entry := _format.read(state, saved, layer.shape)) is None:
+            continue
+        if layer.obstacle:
+            raise UnsupportedError(f"{layer.name!r} was saved sparse, but cannot be so here: {layer.obstacle}.")
+        entries[layer.module] = entry
+        for prefix in prefixes:
+            wanted.pop(prefix + "weight", None)
+            for key in (prefix + _format.DATA, prefix + _format.HEADER):
+                state.pop(key, None)
+                wanted.pop(key, None)
+
+    groups = _aliases(wanted.items())
+    _refuse("The saved state lacks", [names[0] for names in groups if state.keys().isdisjoint(names)])
+    _refuse("The model has no place for", state.keys() - wanted.keys())
+    placed = {}
+    for names in groups:
+        placed |= _placed(names, wanted[names[0]], state, device)
+    moved = {module: entry.matrix.data.to(device, copy=True) for module, entry in entries.items()}
+
+    for module, (matrix, dtype) in entries.items():
+        make_sparse(module, replace(matrix, data=moved[module]), dtype)
+    model.load_state_dict(placed, strict=False, assign=True)
+    return model.to(device)
+
+
+def _read_files(source: object) -> dict[str, Any]:
+    path = _path(source)
+    path.stat()  # for the system's own error
+    models = read_checkpoint(path).models
+    if len(models) > 1:
+        raise FormatError(f"{path} holds {len(models)} sets of weights. Name one file, or remove the others.")
+    return {name: tensor for shard in models[0] for name, tensor in load_file(shard.path).items()}
+
+
+def _aliases(named: Iterable[tuple[str, object]]) -> list[list[str]]:
+    """The names, grouped by the object that they name."""
+    groups = defaultdict(list)
+    for name, value in named:
+        groups[id(value)].append(name)
+    return list(groups.values())
+
+
+def _check_buffers(model: nn.Module, state: Mapping[str, Any]) -> None:
+    empty = [name for name, buffer in model.named_buffers() if buffer.is_meta and name not in state]
+    _refuse("Build the model within empty_weights(), not on the meta device: no state dict would fill", empty)
+
+
+def _refuse(problem: str, names: Collection[str]) -> None:
+    if names:
+        more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+        raise InputError(f"{problem} {', '.join(map(repr, sorted(names)[:_NAMES_SHOWN]))}{more}.")
+
+
+def _placed(names: list[str], old: object, state: Mapping[str, Any], device: Any) -> dict[str, Any]:
+    """What replaces one tensor of the model. Its names stay tied, unless they were saved with different values."""
+    first = next(state[name] for name in names if name in state)
+    if not isinstance(old, Tensor):
+        return dict.fromkeys(names, first)
+
+    def copied(name: str, value: object) -> Tensor:
+        if not isinstance(value, Tensor) or value.shape != old.shape:
+            found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else "is not a tensor"
+            raise InputError(f"The saved {name!r} {found}, but the model's has shape {tuple(old.shape)}.")
+        if old.is_floating_point() and not value.is_floating_point():
+            raise InputError(f"The saved {name!r} is {value.dtype}, but the model's is {old.dtype}.")
+        copy = value.detach().to(device, copy=True)  # a file's tensors are only mapped
+        return nn.Parameter(copy, old.requires_grad) if isinstance(old, nn.Parameter) else copy
+
+    shared = copied(names[0], first)
+    values = {name: state.get(name, first) for name in names}
+    return {
+        name: shared if value is first or torch.equal(value, first) else copied(name, value)
+        for name, value in values.items()
+    }

@@ -1,0 +1,99 @@
+"""kirigemm.torch and the registered operators, on the real kernels."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import models, operator_cases
+from support.models import distance, logits, sparsified
+from torch import nn
+
+import kirigemm as kg
+import kirigemm.torch as kgt
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("build", [models.gpt2, models.llama])
+def test_a_language_model_dense_and_sparse(build):
+    model = build().to("cuda", torch.bfloat16)
+    sparse, plain = sparsified(model, calibration=models.tokens(8, 32, seed=1))
+    assert distance(logits(sparse), logits(plain)) < 2e-2
+    assert distance(logits(sparse), logits(model)) < distance(logits(sparsified(model)[0]), logits(model))
+    expected = logits(model)
+    kgt.accelerate(model)
+    assert distance(logits(model), expected) < 2e-2
+
+
+def test_sparsegpt_agrees_with_the_cpus_on_any_stream():
+    torch.manual_seed(0)
+    on_cpu, x = nn.Linear(300, 40), torch.randn(1000, 300) @ torch.randn(300, 300)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        on_gpu = copy.deepcopy(on_cpu).cuda()
+        ours, theirs = (kgt.sparsify(layer, calibration=x.split(500))[""] for layer in (on_gpu, on_cpu))
+    assert ours.output_error == pytest.approx(theirs.output_error, rel=2e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_derivatives(dtype):
+    with ThreadPoolExecutor(4) as pool:  # the kernels compile in parallel
+        list(pool.map(lambda seed: operator_cases.check_derivatives(seed, "cuda", dtype), range(12)))
+
+
+def test_a_learnt_number_may_stay_on_the_host():
+    x, alpha = torch.ones(4, 64, device="cuda").half(), torch.tensor(2.0, requires_grad=True)
+    kg.linear(x, x, alpha=alpha).sum().backward()
+    assert alpha.grad.item() == 16 * 64
+
+
+def test_opcheck():
+    operator_cases.check_the_operators("cuda")
+
+
+def test_inductor_needs_one_graph_for_every_m():
+    operator_cases.check_one_graph_for_every_m("cuda", "inductor")
+
+
+def test_autocast_and_cuda_graphs_by_hand_and_from_the_compiler():
+    model, plain = sparsified(models.mlp().cuda(), exclude="0")
+    kgt.accelerate(model)
+    compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    x, graph = torch.zeros(16, 128, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+        with torch.cuda.graph(graph):
+            y = model(x)
+        for _ in range(4):
+            x.normal_()
+            graph.replay()
+            assert distance(y, plain(x)) < 2e-2
+            assert torch.equal(compiled(x), y)
+
+
+def test_float32_follows_torchs_setting_for_tf32(monkeypatch):
+    layer, x = nn.Linear(64, 64, bias=False, device="cuda"), torch.full((4, 64), 2049.0, device="cuda")
+    layer.weight.data.copy_(torch.eye(64))
+    kgt.accelerate(layer)
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    assert layer(x).unique().item() == compiled(x).unique().item() == 2049
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    assert layer(x).unique().item() == compiled(x).unique().item() != 2049
+
+
+def test_moves_and_files_keep_the_bits(tmp_path):
+    sparse, _ = sparsified(models.tied().to("cuda", torch.bfloat16))
+    expected, on_cpu = logits(sparse), sparsified(models.tied().bfloat16())[0]
+    kgt.save(sparse, tmp_path / "model.safetensors")
+    with kgt.empty_weights():
+        empty = models.Tied()
+    for each in (kgt.load(empty, tmp_path / "model.safetensors", "cuda"), on_cpu.cuda(), sparse.cpu().cuda()):
+        assert torch.equal(logits(each), expected)
+    assert distance(logits(on_cpu.half()).bfloat16(), expected) < 2e-2
+
+
+def test_the_dense_weights_are_freed():
+    start_bytes = torch.cuda.memory_allocated()
+    layer = nn.Linear(1024, 512, bias=False, device="cuda", dtype=torch.bfloat16)
+    dense_bytes = layer.weight.nbytes
+    kgt.sparsify(layer)
+    assert torch.cuda.memory_allocated() - start_bytes == pytest.approx(dense_bytes * 9 / 16, abs=1024)

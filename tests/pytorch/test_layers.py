@@ -1,0 +1,200 @@
+"""A sparse layer as a module: its inputs, its types, its copies and its files."""
+
+import copy
+import io
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from support import models
+from support.models import distance, logits, sparsified
+from torch import nn
+
+import kirigemm as kg
+import kirigemm.torch as kgt
+from kirigemm.errors import FormatError, InputError, InputTypeError, UnsupportedError
+from kirigemm.torch import _format
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_any_strides_and_empty_batches(mode):
+    with mode():
+        sparse, plain = sparsified(models.mlp().half())
+        x = torch.randn(5, 3, 256).half()
+        for view in (x[..., :128].transpose(0, 1), x[..., ::2], x[0, 0, 1:129].expand(4, -1), x[0, 0, :128]):
+            assert sparse(view).is_contiguous()
+            assert distance(sparse(view), plain(view)) < 2e-3
+        assert sparse(x[:2, :0, :128]).shape == (2, 0, 128)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_gradients_reach_the_input_and_the_biases(dtype):
+    (_, plain), sparse = sparsified(models.mlp().to(dtype)), models.mlp().to(dtype)
+    with torch.inference_mode():
+        kgt.sparsify(sparse, progress=False)
+    x = torch.randn(7, 128, generator=torch.Generator().manual_seed(0)).to(dtype).requires_grad_()
+    ours, theirs = (
+        torch.autograd.grad(model(x).square().sum(), [x, model[0].bias, model[2].bias]) for model in (sparse, plain)
+    )
+    assert max(map(distance, ours, theirs)) < 3e-2
+    assert [name for name, _ in sparse.named_parameters()] == ["0.bias", "2.bias"]
+
+
+def test_casts_and_autocast():
+    sparse, plain = sparsified(models.mlp())
+    x = torch.randn(4, 128)
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            assert distance(sparse(x), plain(x)) < 2e-2
+    for dtype, stored in ((torch.float16, "fp16"), (torch.float32, "fp16"), (torch.bfloat16, "bf16")):
+        assert distance(sparse.to(dtype)(x.to(dtype)), plain.to(dtype)(x.to(dtype))) < 2e-2
+        assert (sparse[0].weight.dtype, sparse[0].matrix.dtype) == (dtype, stored)
+    with pytest.raises(InputTypeError, match=r"input is torch\.float16, but the layer is torch\.bfloat16"):
+        sparse(x.half())
+    with pytest.raises(UnsupportedError, match="float64"):
+        sparse.double()
+    assert sparse(x.bfloat16()).dtype is torch.bfloat16
+    assert sparse.to("meta")(x.to("meta", torch.bfloat16)).shape == (4, 128)
+
+
+def test_models_that_read_a_layers_weight_still_work():
+    torch.manual_seed(0)
+    sparse, plain = sparsified(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval())
+    x = torch.randn(2, 5, 16)
+    with torch.no_grad():
+        assert distance(sparse(x), plain(x)) < 1e-2
+        assert torch.equal(x @ sparse.linear1.weight.T, x @ plain.linear1.weight.T)
+        for weight in (sparse.linear1.weight, sparse.linear1.weight.data):
+            with pytest.raises(UnsupportedError, match="in place"):
+                weight.zero_()
+
+
+def test_a_layer_can_be_made_from_a_matrix():
+    matrix = kg.sparse.compress(torch.tensor([[1.0, 0, 2, 0], [0, 3, 0, 0]]).half())
+    assert kgt.SparseLinear(matrix, torch.ones(2).half())(torch.ones(4).half()).tolist() == [4, 4]
+    with pytest.raises(UnsupportedError, match="last dimension"):
+        kgt.SparseLinear(matrix.T)
+    with pytest.raises(InputError, match="2 rows"):
+        kgt.SparseLinear(matrix, torch.ones(4))
+
+
+def through_torch_save(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_copies_have_the_same_bits(dtype, tmp_path):
+    sparse, _ = sparsified(models.tied().to(dtype))
+    copies = [copy.deepcopy(sparse), pickle.loads(pickle.dumps(sparse))]
+    assert copies[0].up.compressed.data_ptr() != sparse.up.compressed.data_ptr()
+    for assign in (False, True):
+        copies.append(sparsified(models.Tied().to(torch.bfloat16 if assign else dtype))[0])
+        copies[-1].load_state_dict(through_torch_save(sparse.state_dict()), assign=assign)
+    safetensors.torch.save_model(sparse, tmp_path / "theirs.safetensors")
+    kgt.save(sparse, tmp_path / "ours.safetensors")
+    for source in (tmp_path / "theirs.safetensors", tmp_path / "ours.safetensors", sparse.state_dict()):
+        with torch.device("meta"):
+            empty = models.Tied()
+        copies += [kgt.load(empty, source), kgt.load(models.Tied(), source)]
+        assert empty.unembed.weight is empty.embed.weight
+    for each in copies:
+        assert torch.equal(logits(each), logits(sparse))
+
+
+def test_shared_layers_and_untied_heads_come_back_as_they_were_saved(tmp_path):
+    def build():
+        model = models.Tied()
+        model.again = model.up
+        return model
+
+    model = build()
+    kgt.sparsify(model, include="unembed", exclude="up", compress=False, progress=False)
+    kgt.sparsify(model, exclude="unembed", progress=False)
+    kgt.save(model, tmp_path / "model.safetensors")
+    loaded = kgt.load(build(), tmp_path / "model.safetensors")
+    assert loaded.again is loaded.up
+    assert torch.equal(logits(loaded), logits(model))
+
+
+IN_A_NEW_PROCESS = """
+import sys, torch, kirigemm.torch as kgt
+from support import models
+with kgt.empty_weights():
+    model = models.Tied()
+assert all(parameter.is_meta for parameter in model.parameters())
+torch.save(models.logits(kgt.load(model, sys.argv[1])), sys.argv[2])
+assert "transformers" not in sys.modules
+"""
+
+
+def test_a_new_process_loads_it(tmp_path):
+    sparse, _ = sparsified(models.tied().bfloat16())
+    paths = [tmp_path / "model.safetensors", tmp_path / "logits.pt"]
+    kgt.save(sparse, paths[0])
+    subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS, *paths], check=True, cwd=Path(models.__file__).parents[1])
+    assert torch.equal(torch.load(paths[1]), logits(sparse))
+
+
+@pytest.mark.parametrize("build", [models.gpt2, models.llama])
+def test_a_sharded_folder_from_save_pretrained_loads_without_dense_weights(build, tmp_path):
+    sparse, _ = sparsified(build())
+    sparse.save_pretrained(tmp_path, max_shard_size="30KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    with kgt.empty_weights():
+        empty = type(sparse)(sparse.config)
+    assert all(parameter.is_meta for parameter in empty.parameters())
+    assert torch.equal(logits(kgt.load(empty, tmp_path).eval()), logits(sparse))
+
+
+def test_buffers_that_no_state_would_fill_are_refused():
+    state = models.llama().state_dict()
+    with torch.device("meta"):
+        empty = models.llama()
+    with pytest.raises(InputError, match=r"empty_weights.*inv_freq"):
+        kgt.load(empty, state)
+
+
+DAMAGE = [
+    (lambda state: state["down.format"][0].fill_(2), FormatError, "'down' has format version 2"),
+    (lambda state: state["down.format"][3].fill_(2), FormatError, "damaged header"),
+    (lambda state: state["down.format"][2].fill_(101), InputError, r"saved with shape \(36, 101\)"),
+    (lambda state: state.pop("down.format"), FormatError, "needs both"),
+    (lambda state: state["down.compressed"][1, 0, -1].zero_(), FormatError, "illegal metadata"),
+    (lambda state: state.update({"down.compressed": state["down.compressed"].float()}), FormatError, "uint8"),
+]
+MISMATCHES = [
+    (lambda state: state.pop("norm.bias"), InputError, "lacks 'norm.bias'"),
+    (lambda state: state.update(extra=torch.ones(1)), InputError, "no place for 'extra'"),
+    (lambda state: state.update({"up.bias": torch.ones(3)}), InputError, r"'up.bias' has shape \(3,\)"),
+]
+
+
+@pytest.mark.parametrize(("damage", "error", "words"), DAMAGE + MISMATCHES)
+def test_a_bad_state_is_refused_before_the_model_changes(damage, error, words):
+    sparse, model = sparsified(models.tied())[0], models.Tied()
+    state, expected = copy.deepcopy(sparse.state_dict()), logits(model)
+    damage(state)
+    with pytest.raises(error, match=words):
+        kgt.load(model, state)
+    assert torch.equal(logits(model), expected)
+    with pytest.raises((error, RuntimeError)):
+        sparse.load_state_dict(state)
+
+
+def test_unknown_pickles_and_truncated_files_are_refused(tmp_path, monkeypatch):
+    sparse, path = sparsified(models.mlp())[0], tmp_path / "model.safetensors"
+    kgt.save(sparse, path)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(FormatError, match="truncated"):
+        kgt.load(models.mlp(), path)
+    with monkeypatch.context() as later:
+        later.setattr(_format, "VERSION", 2)
+        pickled = pickle.dumps(sparse)
+    with pytest.raises(FormatError, match="version 2"):
+        pickle.loads(pickled)

@@ -1,0 +1,76 @@
+"""Two processes over gloo. Each compares its shard of a model with the whole model."""
+
+import copy
+import datetime
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import models
+from support.models import distance, sparsified
+from torch import nn
+
+import kirigemm.torch as kgt
+from kirigemm.errors import InputError, UnavailableError, UnsupportedError
+
+PLANS = [{"0": "column", "2": "row"}, {"0": "column_gather", "2": "row_split"}]
+
+
+def results_and_gradients(model, x):
+    y = model(x)
+    return y, *torch.autograd.grad(y.square().sum(), [x, model[0].bias])
+
+
+def check_an_mlp(whole, plan, tolerance):
+    x = torch.randn(3, 5, 128, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    part = copy.deepcopy(whole)
+    kgt.shard(part, plan, group=dist.new_group([0, 1]))
+    assert [layer.weight.shape for layer in part[::2]] == [(128, 128), (128, 128)]
+    y, x_gradient, bias_gradient = results_and_gradients(whole, x)
+    expected = y, x_gradient, bias_gradient.chunk(2)[dist.get_rank()]
+    assert max(map(distance, results_and_gradients(copy.deepcopy(part), x), expected)) < tolerance
+    with torch.inference_mode():
+        assert distance(part(x), y) < tolerance
+    return part, x, expected
+
+
+def check_refusals():
+    model, _ = sparsified(nn.Sequential(nn.Linear(8, 12), nn.Linear(12, 5)))
+    for plan, error, words in [
+        ({"0": "column", "1": "column"}, UnsupportedError, "cannot share 5 outputs"),
+        ({"0": "column", "1": "row"}, UnsupportedError, "would cut 2:4 groups"),
+        ({"0": "column", "*": "row"}, InputError, "two styles"),
+        ({"0": "colwise"}, InputError, "Unknown sharding style"),
+    ]:
+        with pytest.raises(error, match=words):
+            kgt.shard(model, plan)
+        assert model[0].out_features == 12
+    kgt.shard(model, {"0": "column_gather"})
+    with pytest.raises(UnsupportedError, match="sharded already"):
+        kgt.shard(model, {"0": "column_gather"})
+
+
+def main(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), world_size=2, rank=rank)
+    for plan in PLANS:
+        check_an_mlp(models.mlp(), plan, 1e-5)
+        check_an_mlp(sparsified(models.mlp())[0], plan, 1e-2)
+    check_refusals()
+    dist.destroy_process_group()
+
+
+@pytest.mark.timeout(300)
+def test_dense_and_compressed_layers_in_two_processes(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    script = "import sys; from pytorch.test_parallel import main; main(int(sys.argv[1]), sys.argv[2])"
+    commands = ([sys.executable, "-c", script, rank, tmp_path / "store"] for rank in "01")
+    processes = [subprocess.Popen(command, cwd=Path(__file__).parents[1]) for command in commands]
+    assert [process.wait() for process in processes] == [0, 0]
+
+
+def test_a_process_group_is_needed():
+    with pytest.raises(UnavailableError, match="init_process_group"):
+        kgt.shard(models.mlp(), PLANS[0])
