@@ -1,5 +1,6 @@
 """The GPU record. On AMD cards an SM is a CU, a CTA a workgroup, a warp a wavefront, and shared memory LDS."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -88,6 +89,7 @@ class Gpu:
     def l2_bytes_per_chiplet(self) -> int:
         return self.l2_bytes // self.chiplets
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019  (asked for each kernel of a menu; it keeps a few small records alive)
     def instructions_for(
         self, dtype: DType, sparse: bool = False, multiplier: str | None = None
     ) -> tuple[Instruction, ...]:
@@ -105,6 +107,7 @@ class Gpu:
         )
         return tuple(sorted(found, key=lambda each: (-each.flops_per_cycle, each.shape)))
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019
     def flops_per_cycle(self, dtype: DType, sparse: bool = False, multiplier: str | None = None) -> float:
         """One SM's best rate, or 0 if it has none. The multiplier "thread" uses no matrix instruction."""
         rates = [each.flops_per_cycle for each in self.instructions_for(dtype, sparse, multiplier)]

@@ -1,6 +1,7 @@
 """What the Triton family runs, and the configs that it offers the model."""
 
 import dataclasses
+import functools
 import itertools
 
 from kirigemm import dtypes
@@ -80,6 +81,7 @@ def candidates(kind: Kind, gpu: Gpu, limits: Limits, alignment: Alignment = ALIG
     return found
 
 
+@functools.lru_cache(maxsize=256)  # every alignment asks again
 def _depths(block_m: int, block_n: int, kind: Kind, gpu: Gpu) -> list[TritonConfig]:
     """A tile at each depth that neither spills nor fills the shared memory, shallowest first."""
     outputs = block_m * block_n
