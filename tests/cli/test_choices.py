@@ -26,7 +26,30 @@ def test_select_prints_the_librarys_choice():
 def test_select_as_json_lists_the_runners_up():
     best, *others = kg.rank(kg.Problem(*SHAPE), "h200", top=3)
     printed = kirigemm("select", *SHAPE, "--gpu", "h200", "--top", 3, "--json").json()
-    assert printed == {"gpu": "h200", **as_json(best), "runners_up": [as_json(choice) for choice in others]}
+    assert printed == {
+        "gpu": "h200",
+        "family": "hopper",
+        **as_json(best),
+        "runners_up": [as_json(choice) for choice in others],
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fields", "options"),
+    [
+        ("--dtype e4m3 --w-dtype e5m2 --out-dtype fp32", {"dtype": "e4m3", "w_dtype": "e5m2", "out_dtype": "fp32"}, {}),
+        ("--dtype e4m3 --fast-accumulate", {"dtype": "e4m3", "fast_accumulate": True}, {}),
+        ("--dtype e4m3 --scale-block 128", {"dtype": "e4m3", "scale_block": 128}, {}),
+        ("--batch 7 --layout tn --family triton", {"batch": 7, "layout": "tn"}, {"family": "triton"}),
+        ("--sm-budget 30 --batch-invariant", {}, {"sm_budget": 30, "batch_invariant": True}),
+    ],
+)
+def test_both_take_every_field_and_option(arguments, fields, options):
+    explanation = kg.explain(kg.Problem(*SHAPE, **fields), kg.gpu("h200", dram_gb_per_s=900), **options)
+    given = (*SHAPE, "--gpu", "h200", "--set", "dram_gb_per_s=900", *arguments.split())
+    assert kirigemm("explain", *given, "--json").json() == as_json(explanation)
+    printed = kirigemm("select", *given).stdout
+    assert all(str(fact) in printed for fact in (explanation.problem, explanation.choice.config, *explanation.notes))
 
 
 def test_select_says_what_sparsity_gains():
@@ -61,8 +84,12 @@ def test_extreme_shapes_give_strict_json(command, shape):
         ("8 8 4k --gpu h200", "Invalid value for 'K'"),
         ("8 8 --gpu h200", "Missing argument 'K'"),
         ("8 8 8 --gpu h20", "Did you mean 'h200'"),
-        ("8 8 8 --gpu [/bold]:smile:", "'[/bold]:smile:'"),
-        ("8 8 8 --gpu h200 --dtype fp64", "bf16 and fp16"),
+        ("8 8 8 --gpu [/bold]:smile:", "[/bold]:smile:"),
+        ("8 8 8 --gpu h200 --dtype fp12", "These are: bf16"),
+        ("8 8 8 --gpu h200 --dtype fp4", "does not multiply e2m1"),
+        ("8 8 8 --gpu h200 --layout xy", "Unknown layout"),
+        ("8 8 8 --gpu h200 --sm-budget 0", "sm_budget must be at least 1"),
+        ("8 8 8 --gpu a100 --family hopper", "sm_90"),
         ("8 8 8 --gpu h200 --spares", "--spares"),
         ("8 8 8 --gpu h200 --top 0", "--top"),
     ],
@@ -76,9 +103,8 @@ def test_with_no_card_named_it_takes_the_one_present(fake_gpu):
     assert json.loads(run.stdout)["gpu"] == "h200"
 
 
-@pytest.mark.parametrize("machine", [FakeGpu(vendor=None), FakeGpu(card="a100")], ids=["no driver", "a100"])
-def test_without_a_known_card_it_asks_for_a_name(machine):
-    run = machine.run(sys.executable, "-m", "kirigemm", "select", *map(str, SHAPE), check=False)
+def test_without_a_card_it_asks_for_a_name():
+    run = FakeGpu(vendor=None).run(sys.executable, "-m", "kirigemm", "select", *map(str, SHAPE), check=False)
     assert (run.returncode, len(run.stderr.splitlines())) == (1, 1)
     assert "Name a card with --gpu" in run.stderr
 

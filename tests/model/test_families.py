@@ -14,7 +14,12 @@ FAMILIES = [("h200", "hopper"), ("h200", "triton"), ("a100", "portable"), ("mi30
 
 @pytest.mark.parametrize(
     ("gpu", "dtype", "family"),
-    [("h200", "bf16", "hopper"), ("h200", "fp32", "portable"), ("l40s", "e4m3", "portable"), ("mi210", "fp16", "triton")],
+    [
+        ("h200", "bf16", "hopper"),
+        ("h200", "fp32", "portable"),
+        ("l40s", "e4m3", "portable"),
+        ("mi210", "fp16", "triton"),
+    ],
 )
 def test_the_default_family(gpu, dtype, family):
     problem = kg.Problem(300, 2048, 1024, dtype)

@@ -29,7 +29,9 @@ def test_each_shape_gets_what_select_gives_it(gpu, fields, options, monkeypatch)
 
 @pytest.mark.parametrize("gpu", ["h200", "mi300x"])
 def test_each_shape_gets_the_callers_own_config_that_leads_its_ranking(gpu):
-    configs = [{("ROWS" if name == "BLOCK_M" else name): value for name, value in c.items()} for c in triton_configs(40)]
+    configs = [
+        {("ROWS" if name == "BLOCK_M" else name): value for name, value in c.items()} for c in triton_configs(40)
+    ]
     names = {"BLOCK_M": "ROWS"}
     found = kg.select_many(np.array(SHAPES * 10), gpu, iter(configs), names=names, dtype="fp16")
     firsts = [kg.triton.rank(problem(shape, dtype="fp16"), gpu, configs, names=names)[0] for shape in SHAPES]
