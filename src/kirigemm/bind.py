@@ -31,7 +31,7 @@ def bind_steps(steps: "Steps", device: int) -> _native.Sequence:
 def _cubin(source: Source, device: int) -> bytes:
     info = runtime.device_info(device)
     if runtime.backend() != "cuda" and not isinstance(source, TritonSource):
-        raise UnsupportedError(f"This needs the CUDA kernel {source.entry}, which cannot run on a {info.name}.")
+        raise UnsupportedError(f"This needs the CUDA kernel {source.entry}, which the {info.name} cannot run.")
     if not settings.current().compile and not jit.is_cached(source, info.arch):
         raise UnavailableError(
             f"The kernel {source.entry} is not in {jit.cache_dir()}, and compiling is turned off by "
