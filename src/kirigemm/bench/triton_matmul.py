@@ -18,7 +18,7 @@ from kirigemm.launch import TritonParameter
 from kirigemm.problem import Kind, Problem
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def matmul(  # type: ignore[no-untyped-def]
     a, b, c, M, N, K, stride_am, stride_ak, stride_bk, stride_bn, stride_cm, stride_cn,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,

@@ -19,7 +19,7 @@ import triton
 import typer
 
 from kirigemm import cards
-from kirigemm.bench import screening, suite, timing, triton_matmul
+from kirigemm.bench import operands, screening, suite, timing, triton_matmul
 from kirigemm.bench.triton_matmul import Usage, Variant
 from kirigemm.kernels.triton import Config
 from kirigemm.model import triton_timings
@@ -134,9 +134,8 @@ _compiled = functools.cache(triton_matmul.compiled)
 
 def time_configs(problem: Problem, variant: Variant, configs: list[Config], arch: str) -> dict[Config, float]:
     """Leaves out the configs that cannot launch."""
-    dtype = getattr(torch, problem.kind.x.array_name)
-    a, b = (torch.randn(rows * problem.k, device="cuda").to(dtype) for rows in (problem.m, problem.n))
-    c = torch.empty(problem.m * problem.n, device="cuda", dtype=torch.bfloat16)
+    a, b = (operands.random((rows * problem.k,), problem.kind.x) for rows in (problem.m, problem.n))
+    c = a.new_empty(problem.m * problem.n, dtype=operands.torch_type(problem.kind.out))
     weights = timing.rotation(b)
     a_address, c_address, b_addresses = a.data_ptr(), c.data_ptr(), [copy.data_ptr() for copy in weights]
     stream = timing.stream().cuda_stream

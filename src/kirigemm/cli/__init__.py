@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from kirigemm import __version__
-from kirigemm.cli import bench, choices, machine, prune, workloads
+from kirigemm.cli import bench, calibrate, choices, machine, prune, workloads
 from kirigemm.errors import InputError, KirigemmError
 
 # Typer exports this subclass alone, whether it uses the installed Click or a copy of its own.
@@ -25,6 +25,7 @@ _app.command()(workloads.precompile)
 _app.command()(machine.gpus)
 _app.command()(machine.info)
 _app.command()(bench.bench)
+_app.command()(calibrate.calibrate)
 _app.command()(prune.prune)
 
 

@@ -31,11 +31,11 @@ def bench(
     groups, dtype = suite.grouped(shapes or ["suite"]), as_dtype(dtype).name
     check_outputs(csv, plot)
     if plot:
-        _require("matplotlib")
+        require("matplotlib")
         from kirigemm.bench import plot as drawing
 
         drawing.check_format(plot)
-    _require("torch")
+    require("torch")
     from kirigemm.bench import peers
 
     stamp, measured = peers.stamp(dtype, sparse), []
@@ -53,7 +53,7 @@ def bench(
         raise KirigemmError(f"Our own product failed on {failed} of {len(measured)} shapes.")
 
 
-def _require(package: str) -> None:
+def require(package: str) -> None:
     if importlib.util.find_spec(package) is None:
         raise UnavailableError(f"This needs {package}, which is not installed. Run `pip install {package}`.")
 

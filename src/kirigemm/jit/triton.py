@@ -1,4 +1,4 @@
-"""Triton as a compiler only. What it builds is loaded and launched like any other kernel, with no torch or C compiler."""
+"""Triton as a compiler only. Its kernels are loaded and launched like any other, with no torch or C compiler."""
 
 import dataclasses
 import functools

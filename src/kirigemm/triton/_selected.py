@@ -35,7 +35,7 @@ class Selected(Autotuner):  # type: ignore[misc]
         autotuner = triton.autotune([_as_triton(config) for config in configs], list(key), *arguments, **options)(
             kernel
         )
-        vars(self).update(vars(autotuner))
+        self.__dict__.update(vars(autotuner))
         self._gpu, self._names, self._problem = gpu, names, problem
         self._ranked: dict[tuple[object, ...], list[Any]] = {}
 

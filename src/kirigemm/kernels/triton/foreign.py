@@ -98,7 +98,7 @@ def listed(configs: Iterable[Any]) -> list[Any]:
 def read(given: Mapping[str, Any], names: Names = ()) -> Foreign:
     """`given` is what `settings` returns."""
     found = found_names(tuple(given), names)
-    values = []
+    values: list[Any] = []
     for name in _SETTINGS:
         value = given[found[name]] if name in found else None
         if value is None and name.startswith("BLOCK"):

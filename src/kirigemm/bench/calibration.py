@@ -1,0 +1,149 @@
+"""Times a kernel family on a card in this machine, and refits the model's constants to it."""
+
+import dataclasses
+import datetime
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kirigemm import families, jit, selection, steps
+from kirigemm.bench import fit_tiled, score, suite
+from kirigemm.errors import KirigemmError
+from kirigemm.hardware import Gpu
+from kirigemm.kernels.gemm import packed
+from kirigemm.model.timings import Timings
+from kirigemm.problem import Limits, Problem
+
+Times = dict[Problem, dict[Any, float]]  # microseconds, by config
+Progress = Callable[[str, float], object]  # is told the stage, and the share of it that is done
+
+LEAST_PROBLEMS = 24
+_MOST_PROBLEMS = 240
+_LONGEST_US = 600  # by the roofline, which also bounds the operands' memory
+_MOST_BYTES = 2**29
+_TIMING_SHARE = 0.75  # of the time allowed; the rest is the fit's
+_HELD_OUT_EVERY = 3
+_HOPPER_ROUNDS = 8
+_ERROR_WEIGHT = 0.2  # a wrong prediction matters less than a slow pick
+
+
+class Score(NamedTuple):
+    """On the problems held out of the fit."""
+
+    quality: float  # the pick's share of the best timed speed, on average
+    error: float  # of the pick's predicted time, at the median
+
+    @property
+    def loss(self) -> float:
+        return 1 - self.quality + _ERROR_WEIGHT * self.error
+
+
+class Calibration(NamedTuple):
+    gpu: Gpu
+    family: str
+    problems: int
+    timings: int
+    before: Score
+    after: Score  # of the refitted constants, whether or not `gpu` has them
+
+    @property
+    def improved(self) -> bool:
+        return self.after.loss < self.before.loss
+
+
+def calibrate(gpu: Gpu, device: int, family: str, seconds: float, progress: Progress) -> Calibration:
+    """Starts from `gpu`, and keeps its constants unless others do better on problems that the fit did not see."""
+    deadline = time.monotonic() + _TIMING_SHARE * seconds
+    problems = list(itertools.islice(_problems(gpu, family), _MOST_PROBLEMS))
+    _compile(problems, gpu, family, progress)
+
+    times: Times = {}
+    start = time.monotonic()
+    for problem in problems:
+        times[problem] = _time(problem, gpu, family, device)
+        spent = (time.monotonic() - start) / max(deadline - start, 1e-9)
+        done = min(max(spent, len(times) / len(problems)), len(times) / LEAST_PROBLEMS, 1)
+        progress("Timing", done)
+        if done == 1:
+            break
+    if not all(0 < us < math.inf for by_config in times.values() for us in by_config.values()):
+        raise KirigemmError("The card's timer gave a time that is not positive, so nothing was fitted.")
+
+    progress("Fitting", 0)
+    held_out = dict(list(times.items())[::_HELD_OUT_EVERY])
+    fitted = _fit({problem: times[problem] for problem in times if problem not in held_out}, gpu, family)
+    count = sum(map(len, times.values()))
+    result = Calibration(gpu, family, len(times), count, *(_score(held_out, each, family) for each in (gpu, fitted)))
+    progress("Fitting", 1)
+
+    origin = f"{'fitted to' if result.improved else 'kept, since no fit did better on'} {count:,} timings"
+    origins = {"constants" if family == "hopper" else "tiled": f"{origin} of this card, {datetime.date.today()}"}
+    chosen = fitted if result.improved else gpu
+    return result._replace(gpu=dataclasses.replace(chosen, evidence="calibrated", origins={**gpu.origins, **origins}))
+
+
+def _problems(gpu: Gpu, family: str) -> Iterator[Problem]:
+    """In bf16, with k in whole steps so that each config needs one kernel. Hopper's family has a 2:4 model too."""
+    shapes = ((m, -(-n // 64) * 64, -(-k // 256) * 256) for m, n, k in suite.random_shapes(seed=2))
+    seen = set()
+    for m, n, k in shapes:
+        problem = Problem(m, n, k, sparse=family == "hopper" and len(seen) % 4 == 3)
+        if (
+            (n, k) not in seen
+            and gpu.roofline_us(problem) <= _LONGEST_US
+            and 2 * (m * k + n * k + m * n) <= _MOST_BYTES
+        ):
+            seen.add((n, k))
+            yield problem
+
+
+def _compile(problems: Sequence[Problem], gpu: Gpu, family: str, progress: Progress) -> None:
+    """The kernels of the first few problems, which are all of them or nearly."""
+    sources = {
+        source
+        for problem in problems[:LEAST_PROBLEMS]
+        for choice in selection.rank(problem, gpu, top=None, family=family)
+        for source in steps.build(packed(problem), gpu, choice.config).sources
+    }
+    jit.compile_all(sources, gpu.arch, lambda done, total: progress("Compiling", done / total if total else 1))
+
+
+def _time(problem: Problem, gpu: Gpu, family: str, device: int) -> dict[Any, float]:
+    import torch
+
+    from kirigemm.bench import screening, sweep
+
+    with torch.cuda.device(device):
+        if family == "hopper":
+            return sweep.time_configs(problem, device)
+        configs = [choice.config for choice in selection.rank(problem, gpu, top=None, family=family)]
+        return screening.time_configs(problem, configs, gpu, device)
+
+
+def _fit(times: Times, gpu: Gpu, family: str) -> Gpu:
+    if family == "hopper":
+        from kirigemm.bench import fit  # which needs SciPy
+
+        return fit.fit(Timings(gpu.title, gpu.name, gpu.cluster_capacity, "", "", times), gpu, _HOPPER_ROUNDS)
+    kernels = families.named(family).candidates(next(iter(times)).kind, gpu, Limits())
+    samples = (
+        fit_tiled.Sample(problem, [kernels[config] for config in by_config], list(by_config.values()))
+        for problem, by_config in times.items()
+    )
+    return fit_tiled.fit(gpu, samples)
+
+
+def _score(times: Times, gpu: Gpu, family: str) -> Score:
+    key: Callable[[Any], object] = score.identity if family == "hopper" else lambda config: config
+    qualities, errors = [], []
+    for problem, by_config in times.items():
+        times_us = {key(config): us for config, us in by_config.items()}
+        pick = next(
+            each for each in selection.rank(problem, gpu, top=None, family=family) if key(each.config) in times_us
+        )
+        qualities.append(min(times_us.values()) / times_us[key(pick.config)])
+        errors.append(abs(pick.latency_us / times_us[key(pick.config)] - 1))
+    return Score(statistics.mean(qualities), statistics.median(errors))
