@@ -99,3 +99,32 @@ def test_a_row_does_not_depend_on_the_others_when_asked():
     with kg.options(family="triton", batch_invariant=True):
         rows = [kg.linear(x[:m], w, out_dtype=torch.float32)[0] for m in (1, 200, 4096)]
     assert all(torch.equal(row, rows[0]) for row in rows)
+
+
+@pytest.mark.parametrize("m", [16, 1000])
+def test_autotune_runs_a_real_kernel_and_compiles_its_pick_alone(m):
+    import triton as library
+
+    from kirigemm.bench import triton_matmul
+
+    blocks = itertools.product((16, 128, 256), (32, 256), (64, 128), [8])
+    configs = [
+        library.Config(dict(zip(triton_matmul.matmul.arg_names[12:16], each, strict=True)), 8) for each in blocks
+    ]
+    fresh = library.jit(triton_matmul.matmul.fn)
+    kernel = kg.triton.autotune(configs, key=["M", "N", "K"])(fresh)
+    a, b, c = _integers(m, 512), _integers(512, 768), _integers(m, 768)
+    launch = kernel[lambda meta: (library.cdiv(m, meta["BLOCK_M"]) * library.cdiv(768, meta["BLOCK_N"]),)]
+    launch(a, b, c, m, 768, 512, *a.stride(), *b.stride(), *c.stride())
+    assert torch.equal(c, (a.float() @ b.float()).bfloat16())
+    assert kernel.best_config is kg.triton.rank(kg.Problem(m, 768, 512, layout="nn"), None, configs)[0]
+    assert len(fresh.device_caches[0][0]) == 1
+
+
+def test_calibration_times_a_family_of_tiled_kernels():
+    from kirigemm.bench import screening
+
+    slow, fast = kg.TritonConfig(16, 16, 32, num_stages=1), kg.TritonConfig(16, 64, 128, num_stages=4, split_k=2)
+    times_us = screening.time_configs(problem := kg.Problem(16, 2048, 8192), [slow, fast], kg.gpu(), 0)
+    assert times_us.keys() == {slow, fast}
+    assert min(times_us.values()) > kg.gpu().roofline_us(problem) / 2

@@ -57,7 +57,7 @@ def config_refusal(config: TritonConfig, kind: Kind, gpu: Gpu) -> str | None:
         return "each side of a block must be from 16 to 1,024"
     if config.num_warps * gpu.warp_size > gpu.max_threads_per_cta:
         return f"a program has at most {gpu.max_threads_per_cta // gpu.warp_size} warps"
-    if (needed := _tiled(config, kind, gpu).smem_bytes) > gpu.smem_per_cta_bytes:
+    if (needed := described(config, kind, gpu).smem_bytes) > gpu.smem_per_cta_bytes:
         return f"it needs {needed:,} bytes of shared memory, and there are {gpu.smem_per_cta_bytes:,}"
     if config.block_m * config.block_n > 4 * _MOST_SUMS * config.num_warps * gpu.warp_size:
         return f"a thread would hold more than {4 * _MOST_SUMS} sums, which takes minutes to compile"
@@ -75,7 +75,7 @@ def candidates(kind: Kind, gpu: Gpu, limits: Limits, alignment: Alignment = ALIG
         if block_m * block_n <= _MOST_SPLIT_OUTPUTS and block_m <= 2 * block_n:
             configs += [dataclasses.replace(each, split_k=split) for each in depths[-1:] for split in _SPLITS]
     configs = [dataclasses.replace(config, max_programs=limits.sm_budget) for config in configs]
-    found = {config: _tiled(config, kind, gpu, alignment) for config in configs}
+    found = {config: described(config, kind, gpu, alignment) for config in configs}
     if limits.batch_invariant and any(each.multiplier == "warpgroup" for each in found.values()):
         return {config: each for config, each in found.items() if each.multiplier == "warpgroup"}
     return found
@@ -92,12 +92,12 @@ def _depths(block_m: int, block_n: int, kind: Kind, gpu: Gpu) -> list[TritonConf
         for stages in (2,) if gpu.vendor == "amd" else (4, 3):
             config = TritonConfig(block_m, block_n, step_bytes // kind.x.size_bytes, warps, stages)
             fits = outputs <= _MOST_SUMS * warps * gpu.warp_size and not config_refusal(config, kind, gpu)
-            if fits and _tiled(config, kind, gpu).registers <= min(gpu.registers_per_thread, 256) * 1.1:
+            if fits and described(config, kind, gpu).registers <= min(gpu.registers_per_thread, 256) * 1.1:
                 found.append(config)
                 break
     return found
 
 
-def _tiled(config: TritonConfig, kind: Kind, gpu: Gpu, alignment: Alignment = ALIGNED) -> Tiled:
+def described(config: TritonConfig, kind: Kind, gpu: Gpu, alignment: Alignment = ALIGNED) -> Tiled:
     kernel = resources.tiled(config, kind, gpu, alignment, instruction_rows=INSTRUCTION_ROWS)
     return kernel._replace(chiplet_order=gpu.chiplets > 1)
