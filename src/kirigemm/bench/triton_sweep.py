@@ -1,9 +1,11 @@
 """Times a tutorial-style Triton product in many configs: `python -m kirigemm.bench.triton_sweep --help`."""
 
+import contextlib
 import dataclasses
 import datetime
 import functools
 import gc
+import io
 import itertools
 import math
 import multiprocessing
@@ -21,6 +23,7 @@ import typer
 from kirigemm import cards
 from kirigemm.bench import operands, screening, suite, timing, triton_matmul
 from kirigemm.bench.triton_matmul import Usage, Variant
+from kirigemm.errors import CompileError
 from kirigemm.kernels.triton import Config
 from kirigemm.model import triton_timings
 from kirigemm.model.triton_timings import Timed, TritonTimings
@@ -116,17 +119,21 @@ def mma_sync_cases() -> Cases:
     return {Problem(*shape): configs for shape in itertools.islice(random_shapes(102), 36)}
 
 
-def _usage(variant: Variant, config: Config, arch: str) -> Usage:
-    return triton_matmul.usage(triton_matmul.compiled(variant, config, arch))
+def _usage(variant: Variant, config: Config, arch: str) -> Usage | None:
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # where Triton prints the whole of a kernel that fails
+            return triton_matmul.usage(triton_matmul.compiled(variant, config, arch))
+    except CompileError:
+        return None
 
 
 def compile_all(kernels: Iterable[tuple[Variant, Config]], arch: str) -> dict[tuple[Variant, Config], Usage]:
-    """Fills Triton's cache from every core. It forks, so it must come before any use of the GPU."""
+    """Fills Triton's cache from every core, and leaves out what does not compile. It forks, so use the GPU later."""
     kernels = list(dict.fromkeys(kernels))
     _usage(*kernels[0], arch)  # Triton hashes its own files at first, which the workers then inherit
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
         futures = {kernel: pool.submit(_usage, *kernel, arch) for kernel in kernels}
-        return {kernel: future.result() for kernel, future in futures.items()}
+        return {kernel: usage for kernel, future in futures.items() if (usage := future.result())}
 
 
 _compiled = functools.cache(triton_matmul.compiled)
@@ -185,7 +192,7 @@ def main(
         result = TritonTimings(gpu.title, gpu.name, triton.__version__, str(datetime.date.today()), {})
         try:
             for problem, variant, configs in itertools.takewhile(lambda _: time.monotonic() < deadline, cases):
-                times_us = time_configs(problem, variant, configs, arch)
+                times_us = time_configs(problem, variant, [c for c in configs if (variant, c) in usages], arch)
                 result.timed[problem] = {c: Timed(us, *usages[variant, c]) for c, us in times_us.items()}
                 gc.collect(0)
         finally:
