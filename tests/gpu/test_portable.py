@@ -100,15 +100,15 @@ def test_a_kernel_that_starts_early_reads_what_the_last_one_wrote():
     assert torch.equal(buffers[0], x.roll(50, 1))
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_compute_sanitizer_finds_nothing(tool):
+@pytest.mark.parametrize(("tool", "stride"), [("memcheck", 1), ("racecheck", 5)])  # racecheck takes a second a launch
+def test_compute_sanitizer_finds_nothing(tool, stride):
     sanitizer = shutil.which("compute-sanitizer") or pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     for case, configs in on_gpu.sanitizer_sample():
         on_gpu.compile_all(case, configs, cards.present_gpu(0))
     options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=kirigemm_", "--print-limit=10"]
     # Without torch's cache, each input ends where its allocation does.
     run = subprocess.run(
-        [sanitizer, *options, sys.executable, "-m", on_gpu.__name__],
+        [sanitizer, *options, sys.executable, "-m", on_gpu.__name__, str(stride)],
         cwd=Path(on_gpu.__file__).parents[1],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         capture_output=True,

@@ -79,7 +79,7 @@ def test_strides_past_2_to_the_32(card):
     [
         ("wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>"),
         ("__syncthreads();  // this step", "// this step"),
-        ("clamped(k_left * ELEMENT_BYTES - byte, UNIT_BYTES)", "UNIT_BYTES"),
+        ("has_end = !BY_ELEMENT", "has_end = false"),
     ],
 )
 def test_the_emulation_notices_a_race_or_a_stray_read(card, monkeypatch, right, wrong):

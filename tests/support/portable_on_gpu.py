@@ -1,5 +1,6 @@
 """Runs `portable_cases` on the card that is present. Run as a script, it is the sanitizer's workload."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -44,6 +45,6 @@ def sanitizer_sample():
 
 
 if __name__ == "__main__":
-    for case, configs in sanitizer_sample():
+    for case, configs in list(sanitizer_sample())[:: int(sys.argv[1])]:
         assert not inexact_configs(case, configs)
     print("configs ran")

@@ -161,8 +161,8 @@ void run(u32 ctas, u32 count, u32 smem_bytes, const char* const* readable, void 
 void barrier() { yield(AT_BARRIER); }
 
 void copy(u32 to, const char* from, u32 bytes, u32 read_bytes) {
-    bool readable = read_bytes == 0;
-    for (auto span = readable_spans; *span; span += 2) readable |= span[0] <= from && from + read_bytes <= span[1];
+    bool readable = read_bytes == 0;  // or else all of it must be, as compute-sanitizer has it
+    for (auto span = readable_spans; *span; span += 2) readable |= span[0] <= from && from + bytes <= span[1];
     check(readable, "a read outside the inputs");
     check(read_bytes <= bytes && to % bytes == 0 && reinterpret_cast<u64>(from) % bytes == 0, "a misaligned copy");
     check(to + bytes <= smem_limit, "a copy past shared memory");

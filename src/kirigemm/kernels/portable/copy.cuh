@@ -5,6 +5,16 @@
 
 INLINE u32 clamped(int value, int most) { return min(max(value, 0), most); }
 
+// 16 bytes, of which `read_bytes` come from memory and the rest are zeros.
+INLINE void copy_by_hand(u32 to, const char* from, u32 read_bytes) {
+    using Element = Run<char, ELEMENT_BYTES>;
+    Run<Element, 16 / ELEMENT_BYTES> unit = {};
+#pragma unroll
+    for (u32 byte = 0; byte < 16; byte += ELEMENT_BYTES)
+        if (byte < read_bytes) unit.at[byte / ELEMENT_BYTES] = load_run<char, ELEMENT_BYTES>(from + byte);
+    *reinterpret_cast<decltype(unit)*>(shared + to) = unit;
+}
+
 template <typename Of> struct DenseCopier {
     static constexpr bool K_MAJOR = Of::K_MAJOR_IN_MEMORY, BY_ELEMENT = K_MAJOR != Of::K_MAJOR;
     static constexpr u32 LINES = K_MAJOR ? Of::ROWS : STEP_K;
@@ -19,12 +29,16 @@ template <typename Of> struct DenseCopier {
     const char* from;
     i64 line_stride;
     u32 own_line, own_byte, to;
+    u32 rows_left;   // in the matrix, from the tile's first on
     int lines;       // that there are to copy, from the thread's own on
     u32 unit_bytes;  // inside the matrix
 
     INLINE DenseCopier(u32 thread, const char* matrix, const Input& input, u32 first_row)
-        : line_stride(input.stride_bytes), own_line(thread / RUN_THREADS), own_byte(thread % RUN_THREADS * UNIT_BYTES) {
-        const int rows = min(input.rows - first_row, Of::ROWS);
+        : line_stride(input.stride_bytes),
+          own_line(thread / RUN_THREADS),
+          own_byte(thread % RUN_THREADS * UNIT_BYTES),
+          rows_left(input.rows - first_row) {
+        const u32 rows = min(rows_left, Of::ROWS);
         from = matrix + first_row * (K_MAJOR ? line_stride : ELEMENT_BYTES) + own_line * line_stride + own_byte;
         to = BY_ELEMENT ? Of::Layout::offset(own_byte / 4, own_line * 4) : Of::Layout::offset(own_line, own_byte);
         unit_bytes = K_MAJOR ? UNIT_BYTES : clamped(rows * ELEMENT_BYTES - own_byte, UNIT_BYTES);
@@ -33,29 +47,39 @@ template <typename Of> struct DenseCopier {
 
     INLINE i64 step_stride() const { return K_MAJOR ? STEP_BYTES : STEP_K * line_stride; }
 
-    template <typename Size> INLINE void copy_pass(u32 stage, const char* step, int lines, u32 pass, Size size) const {
-        const u32 line = pass * PASS_LINES;
-#pragma unroll
-        for (u32 byte = 0; byte < LINE_BYTES; byte += RUN_BYTES) {
-            const u32 at = BY_ELEMENT ? Of::Layout::moved(to, byte / 4, line * 4) : Of::Layout::moved(to, line, byte);
-            copy_if<UNIT_BYTES>(int(line) < lines, stage + Of::START + at, step + line * line_stride + byte,
-                                size(own_line + line, own_byte + byte));
-        }
+    // `line` and `byte` count from the thread's own.
+    INLINE void copy_unit(bool wanted, u32 stage, const char* step, u32 line, u32 byte, u32 read_bytes) const {
+        const u32 at = BY_ELEMENT ? Of::Layout::moved(to, byte / 4, line * 4) : Of::Layout::moved(to, line, byte);
+        copy_if<UNIT_BYTES>(wanted, stage + Of::START + at, step + line * line_stride + byte, read_bytes);
     }
 
     INLINE void copy_last(u32 stage, u32 step, u32 k_left) const {
+        const char* last = from + step * step_stride();
+        const auto read_bytes = [&](u32 line, u32 byte) {
+            if (K_MAJOR) return clamped(k_left * ELEMENT_BYTES - own_byte - byte, UNIT_BYTES);
+            return own_line + line < k_left ? unit_bytes : 0;
+        };
+        // compute-sanitizer takes a part of a unit for the whole, and the matrix may end where its allocation does.
+        const u32 end_line = (K_MAJOR ? rows_left : k_left) - 1 - own_line, end_bytes = read_bytes(0, 0) % UNIT_BYTES;
+        const bool has_end = !BY_ELEMENT && end_bytes && end_line < u32(max(lines, 0)) && end_line % PASS_LINES == 0;
 #pragma unroll
-        for (u32 pass = 0; pass < PASSES; ++pass)
-            copy_pass(stage, from + step * step_stride(), lines, pass, [&](u32 line, u32 byte) {
-                return K_MAJOR ? clamped(k_left * ELEMENT_BYTES - byte, UNIT_BYTES) : line < k_left ? unit_bytes : 0;
-            });
+        for (u32 line = 0; line < LINES; line += PASS_LINES)
+#pragma unroll
+            for (u32 byte = 0; byte < LINE_BYTES; byte += RUN_BYTES)
+                copy_unit(int(line) < lines && !(has_end && line == end_line), stage, last, line, byte,
+                          read_bytes(line, byte));
+        if (has_end)
+            copy_by_hand(stage + Of::START + Of::Layout::moved(to, end_line, 0), last + end_line * line_stride, end_bytes);
     }
 
     template <u32 SLICES> INLINE void copy(u32 stage, u32 slice, bool wanted) const {
+        const int wanted_lines = wanted ? lines : 0;
 #pragma unroll
         for (u32 pass = 0; pass < PASSES; ++pass)
-            if (pass * SLICES / PASSES == slice)
-                copy_pass(stage, from, wanted ? lines : 0, pass, [&](u32, u32) { return unit_bytes; });
+#pragma unroll
+            for (u32 byte = 0; byte < LINE_BYTES; byte += RUN_BYTES)
+                if (const u32 line = pass * PASS_LINES; pass * SLICES / PASSES == slice)
+                    copy_unit(int(line) < wanted_lines, stage, from, line, byte, unit_bytes);
     }
 
     INLINE void advance() { from += step_stride(); }

@@ -129,7 +129,7 @@ class Tile:
     @property
     def ctas_per_sm(self) -> int:
         """As far as registers go. The compiler is held to it."""
-        return min(_SM_REGISTERS // (self.threads * self.registers), 512 // self.threads)
+        return min(_SM_REGISTERS // (self.threads * self.registers), 512 // self.threads if not self.tensor_cores else 2)
 
 
 @functools.cache
