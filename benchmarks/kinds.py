@@ -110,7 +110,7 @@ def unaligned(m, n, k):
         rows, columns, depth, warps, stages = config
         out = x.new_empty(m, n)
         kernel = triton_matmul.matmul[(-(-m // rows) * -(-n // columns),)]
-        kernel(x, w, out, *sizes.values(), rows, columns, depth, 8, num_warps=warps, num_stages=stages)
+        kernel(x, w, out, *sizes, rows, columns, depth, 8, num_warps=warps, num_stages=stages)
 
     tried = {config: over(weights((n, k), dtypes.BF16), functools.partial(triton, config)) for config in TRITON_CONFIGS}
     times_us = timing.compare(tried, timing.MAX_CALLS, 500, turns=3)

@@ -11,13 +11,15 @@ from kirigemm.kernels.epilogue import PLAIN
 from kirigemm.kernels.hopper.candidates import Shape, candidates
 from kirigemm.kernels.hopper.config import tile_of
 from kirigemm.kernels.hopper.source import source
+from kirigemm.kernels.hopper.tile import variant
 
 GUARD = 7.0
 OUT_LAYOUTS = ("rows", "columns", "unaligned")
 
 
-def compile_configs(configs, kind, fusion=PLAIN):
-    jit.compile_all({source(tile_of(config, kind, fusion)) for config in configs}, "sm_90")
+def compile_configs(configs, kind, fusion=PLAIN, forms=(False, True)):
+    tiles = {tile_of(config, kind) for config in configs}
+    jit.compile_all({source(variant(tile, fusion, general)) for tile in tiles for general in forms}, "sm_90")
 
 
 def compile_menu(sparse, dtype):

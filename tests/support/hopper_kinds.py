@@ -39,7 +39,8 @@ class Case:
         sizes = sorted({_size(config) for config in configs})[:: -self.stride]
         configs = [config for config in configs if _size(config) in sizes]
         kind = self.problem().kind
-        cases.compile_configs(configs, kind, Fusion(True, True, kind.out, "relu") if self.fused else Fusion())
+        fusion = Fusion(True, True, kind.out, "relu") if self.fused else Fusion()
+        cases.compile_configs(configs, kind, fusion, (False, True) if self.stride == 1 else (True,))
         return configs
 
 
@@ -95,6 +96,7 @@ def inexact_configs(case, m, n, k, out_layout, configs, batched=False):
     """With `batched`, x and w broadcast against each other; a sparse w is shared by the batch."""
     torch.manual_seed(m + n + k)
     kind = case.problem().kind
+    batched = batched or case.stride > 1  # which halves the kernels to compile
     x = _integers(*(2, 1) * batched, m, k)
     w = _integers(*(3,) * (batched and not case.sparse), n, k)
     weight = _framed(w, kind.w, kind.w_is_k_major)
@@ -147,7 +149,7 @@ def _sanitizer_workload(stride):
         configs = [cases.crowded(config) for config in case.configs(136, 272) if config.split_k <= 2][
             index % stride :: stride
         ]
-        assert not inexact_configs(case, 136, 272, 560, cases.OUT_LAYOUTS[index % 3], configs, batched=index % 2)
+        assert not inexact_configs(case, 136, 272, 560, cases.OUT_LAYOUTS[index % 3], configs, batched=True)
     print("configs ran")
 
 

@@ -12,10 +12,11 @@ import typer
 from kirigemm import hardware, selection
 from kirigemm.errors import KirigemmError
 from kirigemm.hardware import Gpu
-from kirigemm.kernels.hopper import Config
-from kirigemm.kernels.hopper.candidates import Candidate, candidates
+from kirigemm.kernels.gemm import packed
+from kirigemm.kernels.hopper import Config, launch
+from kirigemm.kernels.hopper.candidates import Candidate, Shape, candidates
 from kirigemm.kernels.hopper.source import code_hash
-from kirigemm.kernels.hopper.tile import Tile
+from kirigemm.launch import Source
 from kirigemm.model import timings
 from kirigemm.problem import Problem
 
@@ -44,13 +45,17 @@ def identity(config: Config | Candidate) -> tuple[object, ...]:
     return (config.tile_m, config.tile_n, config.swap, config.ctas_per_sm, config.split_k, config.multicast)
 
 
-def tiles_of(problems: Iterable[Problem]) -> set[Tile]:
-    return {candidate.tile for kind in {problem.kind for problem in problems} for candidate in candidates(kind)}
+def sources_of(problems: Iterable[Problem]) -> set[Source]:
+    """Every kernel that could run the problems."""
+    gpu, sources = hardware.profile("h200"), set()
+    for problem in {(problem.kind, problem.batch > 1, problem.n % 8 > 0): problem for problem in problems}.values():
+        for candidate in {candidate.tile: candidate for candidate in reversed(candidates(problem.kind))}.values():
+            sources.add(launch(packed(problem), candidate.config(Shape(1, 1, 1, 1), gpu), gpu).source)
+    return sources
 
 
 def code_of(problems: Iterable[Problem]) -> str:
-    """The hash of every kernel that could run the problems."""
-    return code_hash(tiles_of(problems))
+    return code_hash(sources_of(problems))
 
 
 def group_of(problem: Problem) -> str:

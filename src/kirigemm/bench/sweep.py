@@ -14,11 +14,10 @@ from rich.progress import track
 
 from kirigemm import cards, jit, runtime, selection, sparse
 from kirigemm.bench import operands, suite, timing
-from kirigemm.bench.score import code_of, read_or_exit, tiles_of
+from kirigemm.bench.score import code_of, read_or_exit, sources_of
 from kirigemm.bind import bind
 from kirigemm.kernels import hopper
 from kirigemm.kernels.gemm import packed
-from kirigemm.kernels.hopper.source import source
 from kirigemm.model import timings
 from kirigemm.problem import Problem
 
@@ -82,7 +81,7 @@ def main(
     problems += itertools.islice(unseen, others)
     device = runtime.current_device()
     gpu = cards.present_gpu(device)
-    jit.compile_all(map(source, tiles_of(problems)), gpu.arch)
+    jit.compile_all(sources_of(problems), gpu.arch)
     times_us = {}
     try:
         for problem in track(problems, description="Timing"):

@@ -8,6 +8,8 @@ class Constants:
     # One SM
     clock_mhz: float  # under load, before the power limit acts
     sm_load_bytes_per_cycle: float
+    short_line_cycles: float  # more, for each line of a transposed x that is under 128 bytes
+    cut_line_cycles: float  # and for each that the edge of the matrix cuts short
     step_cycles: float  # the barriers and instructions of one stage, however small
     metadata_cycles: float  # for a block of k: fetching metadata, and the wait that keeps it safe
     load_latency_us: float

@@ -9,6 +9,7 @@
 // Where an operand's matrix starts, in the unit of `strides`.
 template <typename Offset>
 INLINE Offset batch_offset(const Batches& batches, const Offset (&strides)[MAX_BATCH_DIMS], u32 batch) {
+    if (batch == 0) return 0;  // without waiting for any parameter
     Offset offset = 0;
 #pragma unroll 1
     for (u32 dim = batches.last_dim; dim > 0; --dim) {
@@ -47,7 +48,7 @@ INLINE OutputElement high_element(OutputPair pair) { return pair >> 8 * sizeof(O
 
 INLINE float gelu(float x) {
     // x Phi(x) = max(x, 0) - t Phi(-t) with t = |x|, which loses nothing to cancellation in either tail.
-    const float t = fminf(fabsf(x), 14.0f);  // from here on, Phi(-t) is no normal float
+    const float t = fminf(fabsf(x), 15.0f);  // from here on, Phi(-t) comes out as 0
     float tail;
     if constexpr (sizeof(OutputElement) == 4) {
         tail = 0.5f * erfcf(t * 0.70710678f);
@@ -68,7 +69,7 @@ INLINE Real activate(Real x, const Terms& terms) {
     if constexpr (ACTIVATION == GELU) x = gelu(x);
     if constexpr (ACTIVATION == GELU_TANH) x = gated(x, x * (-TANH_SLOPE - TANH_SLOPE * 0.044715f * x * x));
     if constexpr (ACTIVATION == SILU) x = gated(x, x * -LOG2_E);
-    return ACTIVATION == NO_ACTIVATION ? x : x * terms.scale;
+    return RESCALED ? x * terms.scale : x;
 }
 
 // ---- The kernel's last parameters, of which a plain product has none
@@ -94,7 +95,10 @@ struct Epilogue {
     const void *vector_0, *vector_1, *vector_2, *vector_3, *vector_4, *c;
 
     __device__ const void* vector(u32 i) const {
-        return i == 0 ? vector_0 : i == 1 ? vector_1 : i == 2 ? vector_2 : i == 3 ? vector_3 : vector_4;
+        // A choice among the members themselves would become an index, and put them all on the stack.
+        const auto when = [&](u32 place, const void* vector) { return i == place ? u64(vector) : 0; };
+        return reinterpret_cast<const void*>(when(0, vector_0) | when(1, vector_1) | when(2, vector_2) |
+                                             when(3, vector_3) | when(4, vector_4));
     }
 
     // The start of a batch's matrix c.

@@ -48,6 +48,7 @@ class Fusion(NamedTuple):
     biased: bool = False
     c: DType | None = None
     activation: str | None = None
+    rescaled: bool = False  # after the activation
 
     @property
     def tables(self) -> int:
@@ -55,7 +56,7 @@ class Fusion(NamedTuple):
 
     def __str__(self) -> str:
         words = ("scaled" * self.scaled, "biased" * self.biased, self.c and f"c_{self.c}", self.activation)
-        return "_".join(filter(None, words))
+        return "_".join(filter(None, (*words, "rescaled" * self.rescaled)))
 
 
 PLAIN = Fusion()
@@ -67,6 +68,7 @@ def fusion_of(epilogue: Epilogue) -> Fusion:
         biased=epilogue.bias is not None,
         c=epilogue.c.dtype if epilogue.c else None,
         activation=epilogue.activation.name if epilogue.activation else None,
+        rescaled=epilogue.activation is not None and epilogue.activation.scale != 1,
     )
 
 
@@ -95,6 +97,7 @@ def text(kind: Kind, fusion: Fusion) -> str:
         "SCALED": int(fusion.scaled),
         "BIASED": int(fusion.biased),
         "ADDS_C": int(fusion.c is not None),
+        "RESCALED": int(fusion.rescaled),
         "TABLES": fusion.tables,
         **dict(zip(("SCALE_TABLE", "BIAS_TABLE", "BETA_TABLE"), _table_numbers(fusion), strict=True)),
     }

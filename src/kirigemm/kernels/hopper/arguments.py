@@ -7,7 +7,7 @@ from kirigemm.kernels.gemm import Gemm, Slot
 from kirigemm.kernels.hopper import maps
 from kirigemm.kernels.hopper.config import Config, tile_of
 from kirigemm.kernels.hopper.source import PARAMS, source
-from kirigemm.kernels.hopper.tile import SLAB_ROWS, SMEM_LIMIT_BYTES, Tile
+from kirigemm.kernels.hopper.tile import SLAB_ROWS, SMEM_LIMIT_BYTES, Tile, variant
 from kirigemm.launch import Launch, Pointer
 
 _SHARE_NONE, _SHARE_A, _SHARE_B = range(3)
@@ -20,12 +20,13 @@ _PREFETCH_BYTES = 5 * 2**20
 def launch(gemm: Gemm, config: Config, gpu: Gpu) -> Launch:
     problem = gemm.problem
     m, n, k = problem.m, problem.n, problem.k
-    tile = tile_of(config, problem.kind, epilogue.fusion_of(gemm.epilogue))
+    plain = tile_of(config, problem.kind)
+    out = maps.output(gemm, config.swap)
+    tile = variant(plain, epilogue.fusion_of(gemm.epilogue), problem.batch > 1 or (plain.buffered and not out.aligned))
     ctas_per_sm = min(config.ctas_per_sm, tile.max_ctas_per_sm)  # an epilogue's tables take shared memory
     x = maps.dense_input(gemm, Slot.X, tile, not config.swap)
     w = maps.compressed_input(gemm, tile) if problem.sparse else maps.dense_input(gemm, Slot.W, tile, config.swap)
     a, b = (w, x) if config.swap else (x, w)
-    out = maps.output(gemm, tile)
 
     units_m = -(-m // (config.tile_m * (2 if config.multicast == "w" else 1)))
     units_n = -(-n // (config.tile_n * (2 if config.multicast == "x" else 1)))
@@ -73,10 +74,10 @@ def launch(gemm: Gemm, config: Config, gpu: Gpu) -> Launch:
         batches=epilogue.batches(gemm),
         a_planes=a.planes,
         b_planes=b.planes,
-        out_planes=out.planes,
+        out_planes=out.planes.steps if out.aligned else (),
         out_batches=gemm.out.batch_strides,
     )
-    tensor_maps = (a.maps[0], b.maps[0], out.map or _UNUSED_MAP, *a.maps[1:])
+    tensor_maps = (a.maps[0], b.maps[0], maps.output_map(out, tile) or _UNUSED_MAP, *a.maps[1:])
     return Launch(
         source=source(tile),
         grid=(ctas, 1, 1),

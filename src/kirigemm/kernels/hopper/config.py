@@ -1,10 +1,8 @@
 """The free choices of a Hopper launch."""
 
-import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kirigemm.errors import InputError, InputTypeError, unknown_name
-from kirigemm.kernels.epilogue import PLAIN, Fusion
 from kirigemm.kernels.hopper.tile import SMEM_LIMIT_BYTES, Tile, menu
 from kirigemm.problem import Kind
 
@@ -69,8 +67,8 @@ def unchecked_config(**fields: object) -> Config:
     return config
 
 
-def tile_of(config: Config, kind: Kind, fusion: Fusion = PLAIN) -> Tile:
-    """The kernel that runs `config`, or an error that says why there is none."""
+def tile_of(config: Config, kind: Kind) -> Tile:
+    """The plain kernel that runs `config`, or an error that says why there is none."""
     if kind.sparse and not config.swap:
         raise InputError("A sparse product needs a config with swap=True: only wgmma's A operand can be sparse.")
     size = (config.tile_n, config.tile_m) if config.swap else (config.tile_m, config.tile_n)
@@ -90,9 +88,4 @@ def tile_of(config: Config, kind: Kind, fusion: Fusion = PLAIN) -> Tile:
             f"{name} takes 2 to {tile.max_stages(sharing)} stages, not {config.stages}: "
             f"at {sharing} to an SM, a CTA has {SMEM_LIMIT_BYTES[sharing] // 1024} KiB of shared memory."
         )
-    return tile if fusion == PLAIN else _fused(tile, fusion)
-
-
-@functools.cache
-def _fused(tile: Tile, fusion: Fusion) -> Tile:
-    return replace(tile, fusion=fusion)
+    return tile

@@ -23,8 +23,11 @@ INLINE Place place_of(u32 pair) {
     return {pair / PAIRS_PER_SLAB * SLAB_ROWS + pair % 2 * 8, pair % PAIRS_PER_SLAB / 2 * 8};
 }
 
+// Whether every line of the output is a whole number of aligned 16-byte pieces.
+INLINE bool is_aligned(const Params& p) { return (BUFFERED && !GENERAL) || p.out_aligned; }
+
 struct Output {
-    const TensorMap& map;  // valid only if BUFFERED and `out_aligned`
+    const TensorMap& map;  // valid only if BUFFERED and `is_aligned`
     OutputElement* elements;
     const Epilogue& epilogue;
 
@@ -62,7 +65,7 @@ INLINE void store_directly(const Params& p, const Output& out, const Pairs& pair
     const int rows_left = (p.a_is_inner ? p.size_inner : p.size_outer) - a;
     const int columns_left = (p.a_is_inner ? p.size_outer : p.size_inner) - b;
     OutputElement* const start = out.at(p, corner.batch, 0, 0) + a * stride_a + b * stride_b;
-    if (p.out_aligned && !p.a_is_inner) {
+    if (is_aligned(p) && !p.a_is_inner) {
 #pragma unroll
         for (u32 pair = 0; pair < PAIRS; ++pair) {
             const auto [row, column] = place_of(pair);

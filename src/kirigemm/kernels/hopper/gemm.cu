@@ -69,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     if (warp == CONSUMER_WARPS && elect_one()) {
         prefetch_map(map_a);
         prefetch_map(map_b);
-        if (BUFFERED && p.out_aligned) prefetch_map(map_out);
+        if (BUFFERED && is_aligned(p)) prefetch_map(map_out);
     }
     if (warp == 0) TableSlot::initialise(smem), Ring::initialise(smem, p.stages, p.share != SHARE_NONE);
     if (p.share != SHARE_NONE) sync_cluster_shared();

@@ -79,27 +79,30 @@ class Output(NamedTuple):
     strides: tuple[int, int]
     a_is_inner: bool
     aligned: bool  # every line is a whole number of aligned 16-byte pieces
-    map: TensorMap | None = None
-    planes: tuple[int, ...] = ()
+    strides_bytes: tuple[int, int]  # from line to line, and from plane to plane
+    planes: Planes
 
 
-def output(gemm: Gemm, tile: Tile) -> Output:
+def output(gemm: Gemm, swap: bool) -> Output:
     (m, n), view = (gemm.problem.m, gemm.problem.n), gemm.out
     m_stride, n_stride = view.strides
     n_is_inner = m == 1 or (m_stride != 1 if n == 1 else n_stride <= m_stride)
     sizes, strides = ((n, m), (n_stride, m_stride)) if n_is_inner else ((m, n), (m_stride, n_stride))
-    a_is_inner, element_bytes = n_is_inner == tile.swap, view.dtype.size_bytes
+    a_is_inner, element_bytes = n_is_inner == swap, view.dtype.size_bytes
     planes = _planes(gemm, view, 0)
     line_bytes = sizes[0] * element_bytes
     stride_bytes = strides[1] * element_bytes or line_bytes
     strides_bytes = (stride_bytes, planes.stride * element_bytes or stride_bytes)
     whole_pieces = view.aligned and strides[0] == 1 and math.gcd(line_bytes, *strides_bytes) % ALIGNMENT_BYTES == 0
     aligned = whole_pieces and max(strides_bytes) <= _MAX_STRIDE_BYTES and planes.count <= MAX_SIZE
-    if not (aligned and tile.buffered):
-        return Output(sizes, strides, a_is_inner, aligned)
-    box = (SLAB_ROWS, tile.round_columns, 1) if a_is_inner else (tile.round_columns, SLAB_ROWS, 1)
-    tensor_map = TensorMap(Slot.OUT, 2, (*sizes, planes.count), strides_bytes, box, _swizzle(2 * box[0]))
-    return Output(sizes, strides, a_is_inner, aligned, tensor_map, planes.steps)
+    return Output(sizes, strides, a_is_inner, aligned, strides_bytes, planes)
+
+
+def output_map(out: Output, tile: Tile) -> TensorMap | None:
+    if not (out.aligned and tile.buffered):
+        return None
+    box = (SLAB_ROWS, tile.round_columns, 1) if out.a_is_inner else (tile.round_columns, SLAB_ROWS, 1)
+    return TensorMap(Slot.OUT, 2, (*out.sizes, out.planes.count), out.strides_bytes, box, _swizzle(2 * box[0]))
 
 
 def _planes(gemm: Gemm, view: View, stride: int) -> Planes:

@@ -42,7 +42,7 @@ struct QuadWriter {
         const Quad quad{narrow(values[0], values[1]), narrow(values[2], values[3])};
         const int left = p.size_inner - (p.a_is_inner ? corner.a : corner.b) - along;
         OutputElement* const line = first + across * p.stride_outer;
-        if (p.out_aligned) {
+        if (is_aligned(p)) {
             if (left > 0) *reinterpret_cast<Quad*>(line + along) = quad;
         } else {
 #pragma unroll 1

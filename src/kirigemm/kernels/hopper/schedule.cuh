@@ -20,7 +20,7 @@ struct Steps {
 // runs backwards along A, and so starts on the rows that the last one left there.
 INLINE Corner corner_of(const Params& p, u32 unit) {
     u32 batch = 0;
-    if (unit >= p.units_a * p.units_b) batch = unit / (p.units_a * p.units_b), unit %= p.units_a * p.units_b;
+    if (const u32 each = p.units_a * p.units_b; GENERAL && unit >= each) batch = unit / each, unit %= each;
     const u32 band = unit / (p.group * p.units_a), within = unit % (p.group * p.units_a);
     const u32 width = min(p.group, p.units_b - band * p.group);
     u32 a = within / width, b = band * p.group + within % width;

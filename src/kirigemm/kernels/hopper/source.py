@@ -27,7 +27,7 @@ PARAMS = Struct(
     size_inner="u32",
     size_outer="u32",
     a_is_inner="u32",
-    out_aligned="u32",  # every line of the output is a whole number of aligned 16-byte pieces
+    out_aligned="u32",
     weights_on_a="u32",
     units="u32",  # of the whole batch
     units_a="u32",
@@ -58,6 +58,7 @@ def source(tile: Tile) -> Source:
     constants = {
         "TILE_A": tile.rows,
         "TILE_B": tile.columns,
+        "GENERAL": tile.general,
         "PROMOTES": promotes(kind),
         "A_TRANSPOSED": tile.transposed[0],
         "B_TRANSPOSED": tile.transposed[1],
@@ -106,9 +107,9 @@ def source(tile: Tile) -> Source:
     return Source(entry, "\n".join(lines), "sm_90a")
 
 
-def code_hash(tiles: Iterable[Tile]) -> str:
+def code_hash(sources: Iterable[Source]) -> str:
     """Names the code that timings were taken on. Comments and spacing do not count."""
-    texts = sorted({re.sub(r"//.*|\s", "", source(tile).text) for tile in tiles})
+    texts = sorted({re.sub(r"//.*|\s", "", each.text) for each in sources})
     return hashlib.sha256("".join(texts).encode()).hexdigest()[:12]
 
 

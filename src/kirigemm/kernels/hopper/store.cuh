@@ -49,7 +49,7 @@ struct TileWriter {
             if (round == opaque(next_round)) fill(line, round);
         fence_async_proxy();
         sync_warpgroup();
-        if (!p.out_aligned) copy_out(buffer, next_round);
+        if (!is_aligned(p)) copy_out(buffer, next_round);
         else if (leader) send(buffer, next_round);
         ++next_round;
     }
@@ -73,10 +73,10 @@ struct TileWriter {
             fence_async_proxy();
             sync_warpgroup();
             const u32 own = first + threadIdx.x / 32 % 4;
-            if (p.out_aligned && own < ROUNDS && threadIdx.x % 32 == 0) send(buffers + own * BUFFER_BYTES, own);
+            if (is_aligned(p) && own < ROUNDS && threadIdx.x % 32 == 0) send(buffers + own * BUFFER_BYTES, own);
         }
 #pragma unroll 1
-        for (u32 round = 0; !p.out_aligned && round < ROUNDS; ++round) copy_out(buffers + round * BUFFER_BYTES, round);
+        for (u32 round = 0; !is_aligned(p) && round < ROUNDS; ++round) copy_out(buffers + round * BUFFER_BYTES, round);
         tma_wait_for_reads<0>();  // shared memory must outlive the stores that read it
     }
 
@@ -103,7 +103,7 @@ struct TileWriter {
         const auto [a, b] = corner_of_round(round);
         const u32 inner = p.a_is_inner ? a : b, outer = p.a_is_inner ? b : a;
         if (inner < p.size_inner && outer < p.size_outer)
-            tma_store(out.map, {inner, outer, batch_offset(p.batches, p.out_planes, corner.batch)}, buffer);
+            tma_store(out.map, {inner, outer, batch_offset(p.batches, p.out_planes, GENERAL ? corner.batch : 0)}, buffer);
         tma_commit();  // even an empty group, since buffers are reused by counting groups
     }
 

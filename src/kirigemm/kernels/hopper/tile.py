@@ -1,7 +1,7 @@
 """What is fixed when a kernel is compiled, and everything that follows from it: threads, registers, shared memory."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kirigemm import dtypes
 from kirigemm.kernels import epilogue
@@ -33,6 +33,8 @@ class Tile:
     kind: Kind
     swap: bool
     fusion: Fusion = PLAIN
+    # Takes a batch, and a 16-bit output that TMA cannot address. The code for those slows a small product by 0.2 us.
+    general: bool = False
 
     def __str__(self) -> str:
         """Names the code, which for many kinds is the same with and without `swap`."""
@@ -44,6 +46,7 @@ class Tile:
             "fast" * kind.fast_accumulate,
             *(f"{name}t" * transposed for name, transposed in zip("ab", self.transposed, strict=True)),
             str(self.fusion),
+            "general" * self.general,
             f"{self.rows}x{self.columns}",
         )
         return "_".join(filter(None, words))
@@ -194,6 +197,11 @@ class Tile:
         along_a, along_b = self.partial_pitches
         partial_bytes = 4 * max(along_a * self.columns, along_b * self.rows)
         return max(self.ring_offset_bytes + 2 * self.rows * self.columns, self.buffers_offset_bytes + partial_bytes)
+
+
+@functools.cache  # a tile remembers what follows from it
+def variant(tile: Tile, fusion: Fusion, general: bool) -> Tile:
+    return replace(tile, fusion=fusion, general=general)
 
 
 def _whole_kib(size_bytes: int) -> int:

@@ -24,7 +24,8 @@ class Rates:
         load_bytes = work.x_bytes * (1 + x_extra / work.x_multicast) + work.w_bytes * (1 + w_extra / work.w_multicast)
         operand_cycles = work.operand_cycles + kind.sparse * work.blocks * c.metadata_cycles
         tensor_cycles = work.tensor_cycles + c.promotion_stall_share * work.promoted_registers * work.warpgroups
-        cycles = np.array([tensor_cycles, operand_cycles, load_bytes / c.sm_load_bytes_per_cycle])
+        line_cycles = work.short_lines * c.short_line_cycles + work.cut_lines * c.cut_line_cycles
+        cycles = np.array([tensor_cycles, operand_cycles, load_bytes / c.sm_load_bytes_per_cycle + line_cycles])
         self.step_parts_us: Column = cycles / c.clock_mhz  # a row for each of STEP_PARTS
         self.busiest_part: list[int] = cycles.argmax(axis=0).tolist()
         self.step_us = _norm8(self.step_parts_us)
