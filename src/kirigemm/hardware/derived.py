@@ -22,6 +22,12 @@ def name_of(info: "DeviceInfo") -> str:
     return "-".join([*re.findall(r"[a-z0-9]+", info.name.lower()), f"{info.sm_count}sm"])
 
 
+def chiplets_for(model: Gpu, sm_count: int) -> int:
+    """The fewest of `model`'s chiplets that hold so many SMs. Beyond one, they come in pairs."""
+    needed = -(-sm_count * model.chiplets // model.sm_count)
+    return 1 if needed <= 1 else min(needed + needed % 2, model.chiplets)
+
+
 def from_report(info: "DeviceInfo") -> Gpu:
     """The card's built-in profile if it has one, or else that of its architecture's typical card, resized."""
     like = profiles.nearest_architecture(info.arch)
@@ -36,7 +42,7 @@ def from_report(info: "DeviceInfo") -> Gpu:
     size = sm_count / model.sm_count
     clock_mhz = info.clock_khz / 1e3
     dram_gb_per_s = info.memory_clock_khz * _TRANSFERS.get(like, 2) * info.memory_bus_bits / 8e6
-    chiplets = max(1, round(model.chiplets * size)) if model.chiplets > 1 else 1
+    chiplets = chiplets_for(model, sm_count)
     is_geforce = "geforce" in info.name.lower()
     reported = {
         "sm_count": sm_count,

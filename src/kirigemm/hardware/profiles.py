@@ -98,6 +98,12 @@ def typical_card(arch: str) -> str:
     return _architecture(arch)[0]
 
 
+def of_architecture(arch: str) -> list[Gpu]:
+    """Its built-in profiles, the typical card first."""
+    names = sorted(profile_names(), key=lambda name: name != typical_card(arch))
+    return [_built_in(name) for name in names if _built_in_fields(name).get("arch") == arch]
+
+
 def profile(name: str | os.PathLike[str]) -> Gpu:
     """The card of that name, or in that TOML file."""
     if not isinstance(name, str | os.PathLike):

@@ -1,0 +1,187 @@
+"""Origami's problems and configs, as the model's kinds and kernels."""
+
+import copy
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kirigemm.compat.origami._enums import (
+    element_type,
+    grid_selection_t,
+    prediction_modes_t,
+    reduction_t,
+    transpose_t,
+)
+from kirigemm.compat.origami._hardware import gpu_of, hardware_t, instructions
+from kirigemm.compat.origami._structs import config_t, instance, problem_t
+from kirigemm.dtypes import DType
+from kirigemm.errors import InputError, UnsupportedError
+from kirigemm.hardware import Gpu, Instruction
+from kirigemm.kernels.tiled import Multiplier, Tiled
+from kirigemm.model.tiled.latency import Prices, prices
+from kirigemm.model.tiled.rates import Table, rates
+from kirigemm.problem import Kind
+
+_OTHER_REGISTERS = 64  # of a thread, for all but its sums
+_MOST_STAGES = 4
+_LONGEST_SIDE = 2**20
+
+
+class Spec(NamedTuple):
+    """The fields of a config that decide its place in a ranking."""
+
+    m: int
+    n: int
+    k: int
+    mi_m: int
+    mi_n: int
+    mi_k: int
+    occupancy: int
+    workgroup_mapping: int
+    cache_hints_a: int
+    cache_hints_b: int
+    reduction_strategy: reduction_t
+    grid_selection: grid_selection_t
+    prediction_mode: prediction_modes_t
+
+
+_spec_of = operator.attrgetter("mt.m", "mt.n", "mt.k", "mi.m", "mi.n", "mi.k", *Spec._fields[6:])
+
+
+def kernels_of(problem: problem_t, hardware: hardware_t, configs: Sequence[config_t]) -> "Kernels":
+    if set(map(type, configs)) != {config_t}:
+        for config in configs:
+            instance(config_t, "Each config", config)
+    kind = kind_of(problem)
+    multiplied = problem.mi_dtype and element_type(problem.mi_dtype)
+    remembered = _remembered_singles if len(configs) == 1 else _remembered_lists
+    return remembered(gpu_of(hardware), kind, multiplied, tuple(map(_spec_of, configs)))
+
+
+def kind_of(problem: problem_t) -> Kind:
+    instance(problem_t, "The problem", problem)
+    if problem.a_dtype is None or problem.b_dtype is None:
+        raise InputError("The problem's a_dtype and b_dtype must be set.")
+    x, w = element_type(problem.a_dtype), element_type(problem.b_dtype)
+    out = element_type(problem.d_dtype or problem.c_dtype or problem.a_dtype)
+    transposes = zip((problem.a_transpose, problem.b_transpose), problem._n_is_row_major, strict=True)
+    layout = "".join("n" if (each is transpose_t.N) == n_is_row_major else "t" for each, n_is_row_major in transposes)
+    scale_block = max(problem.a_mx_block_size, problem.b_mx_block_size) if min(x.bits, w.bits) <= 8 else 0
+    return Kind(x, w, out, False, layout, True, scale_block)
+
+
+def tile_bytes(m: int, n: int, k: int, x: DType, w: DType) -> float:
+    """Of one step's A and B, which is all the LDS that Origami counts."""
+    return k * (m * x.bits + n * w.bits) / 8
+
+
+class Kernels:
+    """Configs for one kind of product on one card."""
+
+    def __init__(self, card: Gpu, kind: Kind, mi_dtype: DType | None, rows: tuple[Any, ...]) -> None:
+        self.specs = [Spec(*row) for row in rows]
+        if any(spec.prediction_mode is prediction_modes_t.simulation for spec in self.specs):
+            raise UnsupportedError(
+                "prediction_mode is simulation, Origami's model of Tensile kernels, which kirigemm does not have. "
+                "Use prediction_modes_t.estimation."
+            )
+        multiplied = _multiplied_type(card, kind, mi_dtype, {spec[3:6] for spec in self.specs})
+        self._known = instructions(card, multiplied)
+        if self._known:
+            self._gpu, self._kind = _multiplying(card, kind, self._known), kind
+        else:
+            self._gpu, self._kind = card, kind._replace(x=multiplied, w=multiplied)
+        self._peak_flops_per_cycle = self._gpu.flops_per_cycle(self._kind.x)
+        if not self._peak_flops_per_cycle:
+            raise UnsupportedError(f"{card.title} ({card.arch}) does not multiply {multiplied}.")
+
+        fits = [min(s[:3]) > 0 and tile_bytes(*s[:3], kind.x, kind.w) <= card.smem_per_cta_bytes for s in self.specs]
+        self.fits = np.array(fits, bool)
+        # In the order of their fields, so that a tie does not depend on the order in which they came.
+        keys = [(*spec[:10], spec.reduction_strategy.value, spec.grid_selection.value) for spec in self.specs]
+        self.legal = np.array(sorted(np.flatnonzero(self.fits).tolist(), key=keys.__getitem__), np.intp)
+        self._table = Table([self._tiled(spec) for spec in self.specs], self._kind, self._gpu)
+        slowness = [self._peak_flops_per_cycle / self.instruction(spec).flops_per_cycle for spec in self.specs]
+        vars(self._table)["tensor_cycles"] = self._table.tensor_cycles * slowness
+        self._whole_rates = rates(self._table, self._kind, self._gpu)
+
+    def instruction(self, spec: Spec) -> Instruction:
+        """The one that a config names, or the card's fastest if it names none."""
+        if not self._known:
+            return Instruction((), (1, 1, 1), self._peak_flops_per_cycle, multiplier="thread")
+        shape, fastest = spec[3:6], self._known[0]
+        if self._gpu.vendor != "amd":  # a program written for Origami knows only AMD's shapes
+            return next((each for each in self._known if each.shape[0] <= spec.m), self._known[-1])
+        if not all(shape):
+            return fastest
+        # A shape that the profile lacks takes at least as long as the fastest one does.
+        rate = fastest.flops_per_cycle * min(1, math.prod(shape) / math.prod(fastest.shape))
+        unknown = fastest._replace(shape=shape, flops_per_cycle=rate)
+        return next((each for each in self._known if each.shape == shape), unknown)
+
+    def prices(self, problem: problem_t, cus: int, splits: ArrayLike = 1, reductions: ArrayLike = "last") -> Prices:
+        """On `cus` CUs. One config can be priced at several splits, and several each at its own."""
+        gpu, rated = self._gpu, self._whole_rates
+        if cus < gpu.sm_count or np.any(np.not_equal(splits, 1)):
+            table = copy.copy(self._table)
+            vars(table).update(split_k=np.asarray(splits), reduction=np.asarray(reductions))
+            gpu = dataclasses.replace(gpu, sm_count=cus) if cus < gpu.sm_count else gpu
+            rated = rates(table, self._kind, gpu)
+        size = problem.size
+        return prices(rated, self._kind, gpu, *np.maximum(np.array([size.m, size.n, size.k, problem.batch], float), 1))
+
+    def _tiled(self, spec: Spec) -> Tiled:
+        gpu, instruction = self._gpu, self.instruction(spec)
+        m, n, k = (min(max(side, 1), _LONGEST_SIDE) for side in spec[:3])
+        multiplier: Multiplier = instruction.multiplier  # type: ignore[assignment]
+        warps = 4 if m * n <= 128 * 128 else 8
+        threads, stage_bytes = warps * gpu.warp_size, math.ceil(tile_bytes(m, n, k, self._kind.x, self._kind.w))
+        # AMD's kernels hold the next step in registers. NVIDIA's hold several in shared memory.
+        is_amd = gpu.vendor == "amd"
+        copies = 1 if is_amd else min(max(gpu.smem_per_cta_bytes // stage_bytes, 1), _MOST_STAGES)
+        words = m * n * max(self._kind.x.bits // 32, 1) + is_amd * stage_bytes // 4
+        # Origami's bands are so many tiles wide, or so many high if negative. The model's have a height.
+        mapping = spec.workgroup_mapping
+        return Tiled(
+            m,
+            n,
+            k,
+            warps=warps,
+            stages=copies + is_amd,
+            smem_bytes=copies * stage_bytes,
+            registers=words // threads + _OTHER_REGISTERS,
+            multiplier=multiplier,
+            instruction=(0, 0, 0) if multiplier == "thread" else instruction.shape,
+            group_m=-(-gpu.sm_count // (gpu.chiplets * mapping)) if mapping > 0 else -mapping,
+            chiplet_order=True,
+            direct_loads=not is_amd,
+            max_ctas_per_sm=max(spec.occupancy, 0),
+        )
+
+
+# A list can hold tens of thousands of configs, so few are kept.
+_remembered_lists = functools.lru_cache(16)(Kernels)
+_remembered_singles = functools.lru_cache(1024)(Kernels)
+
+
+def _multiplied_type(card: Gpu, kind: Kind, mi_dtype: DType | None, shapes: set[tuple[Any, ...]]) -> DType:
+    """`mi_dtype`, unless the configs name only the inputs' instructions: tritonBLAS passes the output's type there."""
+    inputs = max(kind.x, kind.w, key=lambda dtype: dtype.bits)
+    if mi_dtype is None:
+        return inputs
+    of_given, of_inputs = ({each.shape for each in instructions(card, dtype)} for dtype in (mi_dtype, inputs))
+    return inputs if shapes <= of_inputs - of_given else mi_dtype
+
+
+def _multiplying(card: Gpu, kind: Kind, chosen: tuple[Instruction, ...]) -> Gpu:
+    """The card on which A and B, whatever their types, are multiplied by the `chosen` instructions."""
+    inputs = (kind.x, kind.w)
+    others = (each._replace(types=tuple(set(each.types) - set(inputs))) for each in card.instructions)
+    own = (each._replace(types=inputs) for each in chosen)
+    return dataclasses.replace(card, instructions=(*own, *others), fp32_accumulate_share=1)
