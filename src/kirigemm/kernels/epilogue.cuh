@@ -94,28 +94,25 @@ struct Epilogue {
     u64 scalars;
     const void *vector_0, *vector_1, *vector_2, *vector_3, *vector_4, *c;
 
-    __device__ const void* vector(u32 i) const {
-        // A choice among the members themselves would become an index, and put them all on the stack.
-        const auto when = [&](u32 place, const void* vector) { return i == place ? u64(vector) : 0; };
-        return reinterpret_cast<const void*>(when(0, vector_0) | when(1, vector_1) | when(2, vector_2) |
-                                             when(3, vector_3) | when(4, vector_4));
+    INLINE const void* vector(u32 i) const {
+        return i == 0 ? vector_0 : i == 1 ? vector_1 : i == 2 ? vector_2 : i == 3 ? vector_3 : vector_4;
     }
 
     // The start of a batch's matrix c.
-    __device__ const CElement* c_matrix(const Batches& batches, u32 batch) const {
+    INLINE const CElement* c_matrix(const Batches& batches, u32 batch) const {
         if constexpr (ADDS_C) return static_cast<const CElement*>(c) + batch_offset(batches, terms->c_batches, batch);
         return nullptr;
     }
 
     // The place may lie past the edge of the output, and then stands for one on the edge.
-    __device__ __forceinline__ CElement load_c(const CElement* matrix, u32 row, u32 column) const {
+    INLINE CElement load_c(const CElement* matrix, u32 row, u32 column) const {
         if constexpr (ADDS_C)
             return matrix[min(row, terms->last_row) * terms->c_row_stride +
                           min(column, terms->last_column) * terms->c_column_stride];
         return 0;
     }
 
-    __device__ __forceinline__ Real finish(Real sum, const Part& row, const Part& column, CElement c_bits) const {
+    INLINE Real finish(Real sum, const Part& row, const Part& column, CElement c_bits) const {
         if constexpr (SCALED) sum = sum * row.scale * column.scale;
         if constexpr (BIASED) sum = sum + column.bias + row.bias;
         if constexpr (ADDS_C) {
@@ -132,16 +129,16 @@ struct Epilogue {
 template <u32 ROWS, u32 COLUMNS> struct alignas(16) Tables {
     Real entries[TABLES ? TABLES : 1][ROWS + COLUMNS];
 
-    __device__ __forceinline__ Part row(u32 index) const {
+    INLINE Part row(u32 index) const {
         return {SCALED ? entries[SCALE_TABLE][index] : 1, BIASED ? entries[BIAS_TABLE][index] : 0,
                 ADDS_C ? entries[BETA_TABLE][index] : 0};
     }
 
-    __device__ __forceinline__ Part column(u32 index) const { return row(ROWS + index); }
+    INLINE Part column(u32 index) const { return row(ROWS + index); }
 
     // Called by THREADS threads. Each entry belongs to one of them, so they need no barrier until it is read.
     template <u32 THREADS>
-    __device__ __forceinline__ void fill(const Epilogue& epilogue, u32 thread, const Batches& batches, u32 batch,
+    INLINE void fill(const Epilogue& epilogue, u32 thread, const Batches& batches, u32 batch,
                                          u32 first_row, u32 first_column) {
         if constexpr (TABLES > 0) {
             const Terms& terms = *epilogue.terms;
@@ -160,7 +157,7 @@ template <u32 ROWS, u32 COLUMNS> struct alignas(16) Tables {
         }
     }
 
-    __device__ void start(u32 index, float scale, float beta) {
+    INLINE void start(u32 index, float scale, float beta) {
         if constexpr (SCALED) entries[SCALE_TABLE][index] = scale;
         if constexpr (BIASED) entries[BIAS_TABLE][index] = -Real(0);  // adds nothing, even to -0
         if constexpr (ADDS_C) entries[BETA_TABLE][index] = beta;
@@ -168,7 +165,7 @@ template <u32 ROWS, u32 COLUMNS> struct alignas(16) Tables {
 
     // All of a thread's loads go out before it uses any.
     template <u32 THREADS>
-    __device__ __forceinline__ void gather(const Terms& terms, const Vector& vector, const void* elements, i64 offset,
+    INLINE void gather(const Terms& terms, const Vector& vector, const void* elements, i64 offset,
                                            u32 thread, u32 first) {
         constexpr u32 EACH = ((ROWS > COLUMNS ? ROWS : COLUMNS) + THREADS - 1) / THREADS;
         const u32 last = vector.by_column ? terms.last_column : terms.last_row;

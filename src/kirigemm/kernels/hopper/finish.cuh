@@ -29,9 +29,9 @@ INLINE bool is_aligned(const Params& p) { return (BUFFERED && !GENERAL) || p.out
 struct Output {
     const TensorMap& map;  // valid only if BUFFERED and `is_aligned`
     OutputElement* elements;
-    const Epilogue& epilogue;
+    const Epilogue epilogue;
 
-    __device__ OutputElement* at(const Params& p, u32 batch, u32 inner, u32 outer) const {
+    INLINE OutputElement* at(const Params& p, u32 batch, u32 inner, u32 outer) const {
         return elements + batch_offset(p.batches, p.out_batches, batch) + inner * p.stride_inner + outer * p.stride_outer;
     }
 };

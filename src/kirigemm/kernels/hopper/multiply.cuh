@@ -7,7 +7,7 @@ struct Stage {
     u32 slabs, b;
     u32 metadata[BLOCKS][SLABS][PLANES] = {};
 
-    __device__ __forceinline__ Stage(const Ring& ring, u32 warpgroup)
+    INLINE Stage(const Ring& ring, u32 warpgroup)
         : slabs(ring.stage() + BLOCKS * B_BYTES + warpgroup * SLABS * SLAB_BYTES), b(ring.stage()) {
         // Below a matrix with fewer rows than the tile, TMA fills in zeros, which are not legal metadata.
         // 0x44444444 is the least word that is.
@@ -18,11 +18,11 @@ struct Stage {
 
     // A multiply in flight may still read its metadata register, yet ptxas takes that to be free once it is issued.
     // A store that never happens, placed after the wait, keeps the register occupied until then.
-    __device__ __forceinline__ void hold_until_here(const Ring& ring) {
+    INLINE void hold_until_here(const Ring& ring) {
         for_each_word([&](u32& word, u32) { store_shared_if(ring.stages == 0, ring.smem, word); });
     }
 
-    template <typename Visit> __device__ __forceinline__ void for_each_word(Visit visit) {
+    template <typename Visit> INLINE void for_each_word(Visit visit) {
 #pragma unroll
         for (u32 i = 0; SPARSE && i < BLOCKS * SLABS * PLANES; ++i) {
             const u32 block = i / (SLABS * PLANES), slab = i / PLANES % SLABS, plane = i % PLANES;
@@ -30,7 +30,7 @@ struct Stage {
         }
     }
 
-    __device__ __forceinline__ void multiply(Sum (&sums)[TILE_B / 2], u32 block, u32 part, u32 slab, bool add) const {
+    INLINE void multiply(Sum (&sums)[TILE_B / 2], u32 block, u32 part, u32 slab, bool add) const {
         // In a cluster, the high bits of an address name the CTA.
         const u32 a16 = slabs % (1 << 18) / 16, b16 = b % (1 << 18) / 16;
         const u32 a_offset = block * A_BYTES + slab * SLAB_BYTES + part * (A_TRANSPOSED ? 16 * A_LINE_BYTES : 32);
@@ -43,7 +43,7 @@ struct Stage {
     }
 
     // Starts the multiplies of the first COUNT blocks, as one group.
-    template <u32 COUNT> __device__ __forceinline__ void start(Accumulators& acc, bool accumulate) const {
+    template <u32 COUNT> INLINE void start(Accumulators& acc, bool accumulate) const {
         wgmma_fence();
 #pragma unroll
         for (u32 i = 0; i < COUNT * PARTS * SLABS; ++i)
@@ -52,7 +52,7 @@ struct Stage {
     }
 
     // The same for one slab, from block `first` on and from zero.
-    template <u32 COUNT> __device__ __forceinline__ void start_slab(Sum (&sums)[TILE_B / 2], u32 slab, u32 first) const {
+    template <u32 COUNT> INLINE void start_slab(Sum (&sums)[TILE_B / 2], u32 slab, u32 first) const {
         wgmma_fence();
 #pragma unroll
         for (u32 i = 0; i < COUNT * PARTS; ++i) multiply(sums, first + i / PARTS, i % PARTS, slab, i > 0);

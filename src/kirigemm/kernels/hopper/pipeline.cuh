@@ -11,10 +11,10 @@ INLINE u32 empty_barrier(u32 smem, u32 slot) { return smem + 16 * slot + 8; }
 struct Ring {
     u32 smem, stages, slot = 0, parity = 0;
 
-    __device__ Ring(u32 smem, u32 stages) : smem(smem), stages(stages) {}
+    INLINE Ring(u32 smem, u32 stages) : smem(smem), stages(stages) {}
 
     // Called by one warp, a lane for each slot.
-    static __device__ void initialise(u32 smem, u32 stages, bool paired) {
+    static INLINE void initialise(u32 smem, u32 stages, bool paired) {
         if (threadIdx.x < stages) {
             barrier_init(full_barrier(smem, threadIdx.x), 2);
             barrier_init(empty_barrier(smem, threadIdx.x), CONSUMER_WARPS * (paired ? 2 : 1));
@@ -23,23 +23,23 @@ struct Ring {
         fence_async_proxy();
     }
 
-    __device__ u32 stage() const { return smem + RING_OFFSET + slot * STAGE_BYTES; }
-    __device__ u32 full() const { return full_barrier(smem, slot); }
+    INLINE u32 stage() const { return smem + RING_OFFSET + slot * STAGE_BYTES; }
+    INLINE u32 full() const { return full_barrier(smem, slot); }
 
     // A fresh barrier counts as having completed the phase before its first, so the first lap does not wait.
-    __device__ void begin_filling(u32 bytes) const {
+    INLINE void begin_filling(u32 bytes) const {
         barrier_wait(empty_barrier(smem, slot), parity ^ 1);
         barrier_arrive_expecting(full(), bytes);
     }
 
-    __device__ void wait_until_full() const { barrier_wait(full(), parity); }
+    INLINE void wait_until_full() const { barrier_wait(full(), parity); }
 
-    __device__ void wait_until_drained() {
+    INLINE void wait_until_drained() {
 #pragma unroll 1
         for (u32 i = 0; i < stages; ++i, advance()) barrier_wait(empty_barrier(smem, slot), parity ^ 1);
     }
 
-    __device__ void advance() {
+    INLINE void advance() {
         if (++slot == stages) slot = 0, parity ^= 1;
     }
 };
@@ -49,11 +49,11 @@ struct Releaser {
     u32 smem;
     bool active;
 
-    __device__ Releaser(u32 own_smem, bool paired)
+    INLINE Releaser(u32 own_smem, bool paired)
         : smem(peer_address(own_smem, paired ? threadIdx.x % 2 : cluster_rank())),
           active(threadIdx.x % 32 < (paired ? 2 : 1)) {}
 
-    __device__ void release(u32 slot, bool condition) const {
+    INLINE void release(u32 slot, bool condition) const {
         barrier_arrive_if(active && condition, empty_barrier(smem, slot));
     }
 };
@@ -63,24 +63,24 @@ struct TableSlot {
     Tables<TILE_A, TILE_B>& tables;
     u32 smem, parity = 0;
 
-    static __device__ void initialise(u32 smem) {
+    static INLINE void initialise(u32 smem) {
         if (TABLES && threadIdx.x == 0) {
             barrier_init(full_barrier(smem, MAX_STAGES), 32);
             barrier_init(empty_barrier(smem, MAX_STAGES), CONSUMER_THREADS);
         }
     }
 
-    __device__ __forceinline__ void fill(const Params& p, const Epilogue& epilogue, Corner corner) {
+    INLINE void fill(const Params& p, const Epilogue& epilogue, Corner corner) {
         barrier_wait(empty_barrier(smem, MAX_STAGES), parity ^= 1);
         tables.fill<32>(epilogue, threadIdx.x % 32, p.batches, corner.batch, corner.a, corner.b);
         barrier_arrive(full_barrier(smem, MAX_STAGES));
     }
 
-    __device__ void wait_until_full() const {
+    INLINE void wait_until_full() const {
         if constexpr (TABLES > 0) barrier_wait(full_barrier(smem, MAX_STAGES), parity);
     }
 
-    __device__ void release() {
+    INLINE void release() {
         if constexpr (TABLES > 0) barrier_arrive(empty_barrier(smem, MAX_STAGES));
         parity ^= 1;
     }

@@ -25,13 +25,13 @@ struct alignas(2 * sizeof(OutputPair)) Quad {
 // What the sums of one tile's quads need to become output.
 struct QuadWriter {
     const Params& p;
-    const Epilogue& epilogue;
+    const Epilogue epilogue;
     const Tables<TILE_A, TILE_B>& tables;
     const Corner corner;
     const CElement* c;
     OutputElement* first;  // the tile's
 
-    __device__ __forceinline__ void store(u32 along, u32 across, const Sum (&sums)[4]) const {
+    INLINE void store(u32 along, u32 across, const Sum (&sums)[4]) const {
         Real values[4];
 #pragma unroll
         for (u32 i = 0; i < 4; ++i) {

@@ -21,21 +21,21 @@ INLINE u32 first_matrix_line(bool a_is_inner) {
 // between the multiplies of the next tile. Without, it leaves at once.
 struct TileWriter {
     const Params& p;
-    const Output& out;
+    const Output out;
     const u32 smem, warpgroup;
     Pairs held;
     Corner corner;
     u32 next_round = ROUNDS, next_buffer = 0;
 
-    __device__ __forceinline__ void take(const Accumulators& acc, Corner tile, TableSlot& slot) {
+    INLINE void take(const Accumulators& acc, Corner tile, TableSlot& slot) {
         finish_tile(p, out.epilogue, slot, acc, tile, warpgroup, held);
         corner = tile;
         next_round = 0;
     }
 
-    __device__ bool pending() const { return next_round < ROUNDS; }
+    INLINE bool pending() const { return next_round < ROUNDS; }
 
-    __device__ __forceinline__ void store_round() {
+    INLINE void store_round() {
         const bool leader = threadIdx.x % 128 == 0;
         const u32 buffer = smem + STAGING_OFFSET + (warpgroup * BUFFERS + next_buffer) * BUFFER_BYTES;
         if (++next_buffer == BUFFERS) next_buffer = 0;
@@ -54,13 +54,13 @@ struct TileWriter {
         ++next_round;
     }
 
-    __device__ __forceinline__ void store_pending() {
+    INLINE void store_pending() {
 #pragma unroll 1
         while (pending()) store_round();
     }
 
     // Nothing hides the last tile's stores. But the ring is now free, so no round has to wait for a buffer.
-    __device__ __forceinline__ void store_last_tile() {
+    INLINE void store_last_tile() {
         constexpr u32 BATCH = 4;  // rounds between barriers, one for each warp to send
         const u32 buffers = smem + RING_OFFSET + warpgroup * ROUNDS * BUFFER_BYTES;
         const u32 line = buffers + first_matrix_line(p.a_is_inner);
@@ -80,10 +80,10 @@ struct TileWriter {
         tma_wait_for_reads<0>();  // shared memory must outlive the stores that read it
     }
 
-    __device__ void sync_warpgroup() const { sync_threads(2 + warpgroup, 128); }
+    INLINE void sync_warpgroup() const { sync_threads(2 + warpgroup, 128); }
 
     // A step across lines keeps the swizzle as it is; a step along a line passes through its exclusive or.
-    __device__ __forceinline__ void fill(u32 first_line, u32 round) const {
+    INLINE void fill(u32 first_line, u32 round) const {
 #pragma unroll
         for (u32 column = 0; column < ROUND; column += 4 * MATRICES) {
             const u32 line = p.a_is_inner ? first_line + column * SLAB_ROWS * 2 : first_line ^ column * 2;
@@ -94,12 +94,12 @@ struct TileWriter {
         }
     }
 
-    __device__ Place corner_of_round(u32 round) const {
+    INLINE Place corner_of_round(u32 round) const {
         return {corner.a + (warpgroup * SLABS + round / ROUNDS_PER_SLAB) * SLAB_ROWS,
                 corner.b + round % ROUNDS_PER_SLAB * ROUND};
     }
 
-    __device__ void send(u32 buffer, u32 round) const {
+    INLINE void send(u32 buffer, u32 round) const {
         const auto [a, b] = corner_of_round(round);
         const u32 inner = p.a_is_inner ? a : b, outer = p.a_is_inner ? b : a;
         if (inner < p.size_inner && outer < p.size_outer)
@@ -108,7 +108,7 @@ struct TileWriter {
     }
 
     // For an output whose address or strides TMA cannot take. A thread keeps its place along a line.
-    __device__ __forceinline__ void copy_out(u32 buffer, u32 round) const {
+    INLINE void copy_out(u32 buffer, u32 round) const {
         constexpr u32 EACH = SLAB_ROWS * ROUND / 128, AT_ONCE = EACH < 8 ? EACH : 8;
         const auto [a, b] = corner_of_round(round);
         const u32 line = p.a_is_inner ? SLAB_ROWS : ROUND, step = p.a_is_inner ? 128 / SLAB_ROWS : 128 / ROUND;
