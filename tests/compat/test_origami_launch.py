@@ -106,7 +106,9 @@ def test_the_mapping_loads_the_least(arch):
             config(chance.choice((64, 256)), 128, 64),
         )
         wgm = mapping(problem(tiles_m * kernel.mt.m, tiles_n * 128, 512), kernel, card)[2]
-        loads = [loaded_by_the_first_wave(tiles_m, tiles_n, kernel.mt, card, width) for width in (wgm, 1, 2, 3, 4, 6, 8)]
+        loads = [
+            loaded_by_the_first_wave(tiles_m, tiles_n, kernel.mt, card, width) for width in (wgm, 1, 2, 3, 4, 6, 8)
+        ]
         assert loads[0] == min(loads)
 
 

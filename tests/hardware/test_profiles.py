@@ -1,6 +1,8 @@
 """The built-in profiles, users' own, and what-ifs."""
 
+import contextlib
 import dataclasses
+import math
 import pickle
 import re
 import tomllib
@@ -12,7 +14,7 @@ import pytest
 import kirigemm as kg
 from kirigemm import dtypes, hardware
 from kirigemm.errors import FormatError, InputError, InputTypeError, UnsupportedError
-from kirigemm.hardware import profiles, writing
+from kirigemm.hardware import _checks, profiles, writing
 
 PAGE = (Path(__file__).parents[2] / "docs" / "gpus.md").read_text()
 ON_A_BASE, WHOLE = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
@@ -230,3 +232,16 @@ def test_a_what_if_reaches_the_hopper_model(changes, sizes):
     slower, problem = kg.gpu("h200", **changes), kg.Problem(*sizes)
     assert kg.select(problem, slower).latency_us > 1.3 * kg.select(problem, "h200").latency_us
     assert (kg.select(problem, slower).evidence, kg.gpu("h200").evidence) == ("datasheet", "calibrated")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("name", "table"), [("h200", "constants"), ("mi300x", "tiled")])
+def test_a_value_at_the_end_of_its_range_is_refused_or_priced(name, table):
+    ends = [{field: end} for field, both in _checks._RANGES.items() for end in both]
+    zeros = [{table: {constant: 0}} for constant in vars(getattr(kg.gpu(name), table))]
+    priced = 0
+    for changes in ends + zeros:
+        with contextlib.suppress(InputError):
+            assert 0 < kg.select(kg.Problem(4096, 4096, 4096), kg.gpu(name, **changes)).latency_us < math.inf, changes
+            priced += 1
+    assert priced > len(ends) / 2

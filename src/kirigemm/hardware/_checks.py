@@ -40,7 +40,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "max_threads_per_cta": (32, 2**16),
     "max_ctas_per_sm": (1, 2**10),
 }
-_DIVISORS = r"_per_s$|_per_cycle$|_mhz$|speed$|efficiency$|onset_us$"  # the constants by which a model divides
+# How the names of the constants end by which a model divides.
+_DIVISORS = r"(_per_s|_per_cycle|_mhz|speed|onset_us|(clock|tensor|dram|l2|cache|wave)_share)$"
 _AT_MOST = (
     ("chiplets", "sm_count"),
     ("smem_per_cta_bytes", "smem_per_sm_bytes"),
