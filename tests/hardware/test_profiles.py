@@ -111,7 +111,7 @@ def test_other_spellings():
         "sm_80": "a100",
     }
     assert {spelling: kg.gpu(spelling).name for spelling in spellings} == spellings
-    with pytest.raises(InputError, match="Did you mean .*'mi300x'"):
+    with pytest.raises(InputError, match=r"Did you mean .*'mi300x'"):
         kg.gpu("mi30x")
     with pytest.raises(InputTypeError, match="named by a string"):
         kg.gpu(0)

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -97,8 +97,8 @@ class Kernels:
             self._gpu, self._kind = _multiplying(card, kind, self._known), kind
         else:
             self._gpu, self._kind = card, kind._replace(x=multiplied, w=multiplied)
-        self._peak_flops_per_cycle = self._gpu.flops_per_cycle(self._kind.x)
-        if not self._peak_flops_per_cycle:
+        self._peaks = {each: self._gpu.flops_per_cycle(self._kind.x, False, each) for each in get_args(Multiplier)}
+        if not any(self._peaks.values()):
             raise UnsupportedError(f"{card.title} ({card.arch}) does not multiply {multiplied}.")
 
         fits = [min(s[:3]) > 0 and tile_bytes(*s[:3], kind.x, kind.w) <= card.smem_per_cta_bytes for s in self.specs]
@@ -107,14 +107,15 @@ class Kernels:
         keys = [(*spec[:10], spec.reduction_strategy.value, spec.grid_selection.value) for spec in self.specs]
         self.legal = np.array(sorted(np.flatnonzero(self.fits).tolist(), key=keys.__getitem__), np.intp)
         self._table = Table([self._tiled(spec) for spec in self.specs], self._kind, self._gpu)
-        slowness = [self._peak_flops_per_cycle / self.instruction(spec).flops_per_cycle for spec in self.specs]
+        # The model gives each multiplier its peak rate, which not every shape of instruction reaches.
+        slowness = [self._peaks[each.multiplier] / each.flops_per_cycle for each in map(self.instruction, self.specs)]
         vars(self._table)["tensor_cycles"] = self._table.tensor_cycles * slowness
         self._whole_rates = rates(self._table, self._kind, self._gpu)
 
     def instruction(self, spec: Spec) -> Instruction:
         """The one that a config names, or the card's fastest if it names none."""
         if not self._known:
-            return Instruction((), (1, 1, 1), self._peak_flops_per_cycle, multiplier="thread")
+            return Instruction((), (1, 1, 1), self._peaks["thread"], multiplier="thread")
         shape, fastest = spec[3:6], self._known[0]
         if self._gpu.vendor != "amd":  # a program written for Origami knows only AMD's shapes
             return next((each for each in self._known if each.shape[0] <= spec.m), self._known[-1])
