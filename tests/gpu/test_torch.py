@@ -91,9 +91,10 @@ def test_moves_and_files_keep_the_bits(tmp_path):
     assert distance(logits(on_cpu.half()).bfloat16(), expected) < 2e-2
 
 
-def test_the_dense_weights_are_freed():
-    start_bytes = torch.cuda.memory_allocated()
-    layer = nn.Linear(1024, 512, bias=False, device="cuda", dtype=torch.bfloat16)
-    dense_bytes = layer.weight.nbytes
-    kgt.sparsify(layer)
-    assert torch.cuda.memory_allocated() - start_bytes == pytest.approx(dense_bytes * 9 / 16, abs=1024)
+def test_the_dense_weights_are_freed_and_calibration_leaves_nothing_behind():
+    model = nn.Sequential(nn.Linear(64, 1024), nn.Linear(1024, 512)).to("cuda", torch.bfloat16)
+    x = torch.randn(32, 4, 64, device="cuda", dtype=torch.bfloat16)
+    model(x)  # torch keeps a workspace from its first product on
+    start_bytes, dense_bytes = torch.cuda.memory_allocated(), model[1].weight.nbytes
+    kgt.sparsify(model, "wanda", list(x), exclude="0")
+    assert start_bytes - torch.cuda.memory_allocated() == pytest.approx(dense_bytes * 7 / 16, abs=1024)

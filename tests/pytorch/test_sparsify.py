@@ -87,6 +87,22 @@ def test_a_layer_is_calibrated_on_what_the_pruned_layers_before_it_give():
     assert torch.equal(alone.compressed, model[2].compressed)
 
 
+def test_the_calling_thread_does_the_arithmetic_under_its_own_autocast():
+    seen = []
+
+    @torch.library.custom_op("kirigemm_tests::note", mutates_args=())
+    def note(x: torch.Tensor) -> torch.Tensor:
+        seen.append((threading.current_thread(), x.dtype))
+        return x.clone()
+
+    model = models.mlp()
+    model[1].register_forward_hook(lambda *arguments: note(arguments[-1]))
+    with torch.autocast("cpu", torch.float16):
+        sparsify(model, calibration=correlated(8, 128).chunk(2))
+    assert seen == [(threading.current_thread(), torch.float16)] * 2
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+
+
 def test_padding_is_no_part_of_the_calibration():
     def pruned(padding):
         model, tokens = models.llama(), models.tokens(2, 16)

@@ -100,7 +100,9 @@ def _fake_multiply(*values: Any) -> Tensor:
     # One tensor on the meta device is enough to bring a call here, and real operands would get an unwritten result.
     for tensor in values:
         if isinstance(tensor, Tensor) and tensor.device != given.a.device and not (tensor.ndim == 0 and tensor.is_cpu):
-            raise InputError(f"One argument is on {given.a.device} but another is on {tensor.device}; move one of them.")
+            raise InputError(
+                f"One argument is on {given.a.device} but another is on {tensor.device}; move one of them."
+            )
     a, b = (tuple(operand.shape) for operand in given.operands())
     if not a or not b:
         raise InputError("An operand is a scalar, but must have at least one dimension.")

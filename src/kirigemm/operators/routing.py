@@ -87,7 +87,8 @@ def _operator_takes(tensors: list[Tensor]) -> bool:
     # It has no rule for torch.func or for forward mode, and would drop a tangent without a word.
     if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
         return False
-    return forward_ad._current_level < 0 or all(forward_ad.unpack_dual(tensor).tangent is None for tensor in tensors)
+    unpack: Any = forward_ad.unpack_dual
+    return forward_ad._current_level < 0 or all(unpack(tensor).tangent is None for tensor in tensors)
 
 
 def _arguments(call: Call) -> Arguments:

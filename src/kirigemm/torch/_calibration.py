@@ -1,19 +1,21 @@
 """Shows each layer all of its calibration inputs at once, as the layers pruned before it make them.
 
 Every batch runs through the model once, on a thread of its own, and pauses at each layer that is still to be pruned.
-So nothing need be known of how the model's blocks fit together. Only one thread runs at a time.
+So nothing need be known of how the model's blocks fit together. The threads run one at a time, and only hold their
+places: the caller's thread does their arithmetic.
 """
 
 import contextlib
-import contextvars
 import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from queue import SimpleQueue
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError
@@ -52,7 +54,7 @@ def calibrate(
 ) -> None:
     """Calls `visit` on each layer that the batches reach, with its inputs as [tokens, k], before it first runs."""
     pending = dict.fromkeys(layers)
-    runs = {}
+    runs: dict[threading.Thread, _Run] = {}
 
     def forward(layer: Layer, *arguments: Any, **keywords: Any) -> Any:
         run = runs.get(threading.current_thread())
@@ -69,17 +71,17 @@ def calibrate(
             run = _Run(model, batch, layers[0].module.get_parameter("weight").device)
             runs[run.thread] = run
             undo.callback(run.stop)
-            run.start()
+            run.advance()
         while reached := {run.layer for run in runs.values() if run.layer}:
             # Batches part ways in a mixture of experts. The earliest layer goes first, so that they meet again.
             layer = next(layer for layer in pending if layer in reached)
             waiting = [run for run in runs.values() if run.layer is layer]
             visit(layer, (run.tokens() for run in waiting))
             del pending[layer]
-            for run in waiting if pending else ():
-                run.resume()
             if not pending:
                 break
+            for run in waiting:
+                run.advance()
 
 
 def _evaluating(model: nn.Module, undo: contextlib.ExitStack) -> None:
@@ -95,6 +97,31 @@ class _Stopped(BaseException):
     """Unwinds a paused run, past any `except Exception` in the model."""
 
 
+class _OnCallersThread(TorchDispatchMode):
+    """torch keeps a cuBLAS workspace, cuDNN's plans and an OpenMP team for each thread that computes."""
+
+    def __init__(self, ask: Callable[[Callable[[], Any]], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._ask = ask
+
+    # The base class also sets flags for the whole process, which threads that end in any order would leave set.
+    def __enter__(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        # These say that autograd and autocast have had their turn.
+        keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+        def compute() -> Any:
+            with torch._C._ForceDispatchKeyGuard(*keys), torch.no_grad():
+                return operator(*arguments, **(keywords or {}))
+
+        return compute() if operator.is_view else self._ask(compute)
+
+
 class _Run:
     """One batch's way through the model."""
 
@@ -105,37 +132,34 @@ class _Run:
             self._keywords.setdefault("use_cache", False)  # or it would hold every layer's keys and values
         self.layer: Layer | None = None  # where it is paused
         self._input: Tensor | None = None
-        self._error: BaseException | None = None
+        # The thread sends something to compute, an error, or None once it has paused or ended.
+        self._requests: SimpleQueue[Callable[[], Any] | BaseException | None] = SimpleQueue()
+        self._answers: SimpleQueue[Any] = SimpleQueue()
         self._stopping = False
-        self._go, self._halted = threading.Semaphore(0), threading.Semaphore(0)
-        # torch keeps these for each thread.
         kind = device.type
         modes = [torch.no_grad(), torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))]
         modes += [torch.cuda.stream(torch.cuda.current_stream(device))] if kind == "cuda" else []
-        self.thread = threading.Thread(target=contextvars.copy_context().run, args=(self._main, model, modes))
+        self.thread = threading.Thread(target=self._main, args=(model, [*modes, _OnCallersThread(self._ask)]))
 
-    def start(self) -> None:
-        self.thread.start()
-        self._wait()
-
-    def resume(self) -> None:
-        self._go.release()
-        self._wait()
+    def advance(self) -> None:
+        """Until it next pauses, or ends."""
+        if self.layer is None:
+            self.thread.start()
+        else:
+            self._answers.put(None)
+        while (request := self._requests.get()) is not None:
+            if isinstance(request, BaseException):
+                raise request
+            try:
+                self._answers.put(request())
+            except Exception as error:
+                self._answers.put(error)  # for the traceback to show where the model was
 
     def stop(self) -> None:
         self._stopping = True
-        self._go.release()
+        self._answers.put(_Stopped())
         if self.thread.is_alive():
             self.thread.join()
-
-    def pause(self, layer: Layer, x: Tensor) -> None:
-        """On the run's own thread."""
-        self.layer, self._input = layer, x
-        self._halted.release()
-        self._go.acquire()
-        self.layer = self._input = None
-        if self._stopping:
-            raise _Stopped
 
     def tokens(self) -> Tensor:
         """The input at which it is paused, without the padding that an attention mask marks."""
@@ -145,10 +169,21 @@ class _Run:
             return x[mask.to(x.device, torch.bool)]
         return x.reshape(-1, x.shape[-1])
 
-    def _wait(self) -> None:
-        self._halted.acquire()
-        if self._error is not None:
-            raise self._error
+    # The rest runs on the run's own thread.
+
+    def pause(self, layer: Layer, x: Tensor) -> None:
+        self.layer, self._input = layer, x
+        self._ask(None)
+        self.layer = self._input = None
+
+    def _ask(self, request: Callable[[], Any] | None) -> Any:
+        if self._stopping:
+            raise _Stopped
+        self._requests.put(request)
+        answer = self._answers.get()
+        if isinstance(answer, BaseException):
+            raise answer
+        return answer
 
     def _main(self, model: nn.Module, modes: list[Any]) -> None:
         try:
@@ -156,8 +191,6 @@ class _Run:
                 for mode in modes:
                     stack.enter_context(mode)
                 model(*self._arguments, **self._keywords)
-        except _Stopped:
-            pass
+            self._requests.put(None)
         except BaseException as error:
-            self._error = error
-        self._halted.release()
+            self._requests.put(error)

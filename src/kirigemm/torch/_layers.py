@@ -114,13 +114,13 @@ class SparseLinear(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + _format.HEADER] = _format.header(self.matrix, self.dtype)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         found = _format.read(state, prefix, (self.out_features, self.in_features))
         state.pop(prefix + _format.HEADER, None)  # torch passes a copy
-        super()._load_from_state_dict(state, prefix, metadata, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
         if found is not None:
             self._stored = found.matrix.dtype
             self.dtype = found.dtype if metadata.get("assign_to_params_buffers") else self.dtype

@@ -81,7 +81,7 @@ def sparsify(
 
         def visit(layer: Layer, inputs: Iterable[Tensor] | None) -> None:
             outcome = _prune(layer, method, inputs, kept.get(layer), compress)
-            reports[layer] = LayerReport(layer.name, layer.shape, *outcome, predicted_gain=gains[layer])  # type: ignore[misc]
+            reports[layer] = LayerReport(layer.name, layer.shape, *outcome, predicted_gain=gains[layer])
             show(reports[layer])
 
         if batches and chosen:

@@ -51,7 +51,7 @@ def empty_weights() -> Iterator[None]:
     """
     thread = threading.current_thread()
 
-    def emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta or threading.current_thread() is not thread:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
@@ -90,7 +90,7 @@ def load(model: Model, source: str | os.PathLike[str] | Mapping[str, Any], devic
     groups = _aliases(wanted.items())
     _refuse("The saved state lacks", [names[0] for names in groups if state.keys().isdisjoint(names)])
     _refuse("The model has no place for", state.keys() - wanted.keys())
-    placed = {}
+    placed: dict[str, Any] = {}
     for names in groups:
         placed |= _placed(names, wanted[names[0]], state, device)
     moved = {module: entry.matrix.data.to(device, copy=True) for module, entry in entries.items()}
