@@ -72,7 +72,7 @@ def on_gpu(n: int, k: int, dtype: str) -> tuple[str, list[Row]]:
         ours, peers = (p.abs().sum(dtype=torch.float64) for p in (sparse.prune(w, method), plan.prune(w, method)))
         if ours < peers * (1 - 1e-12):
             raise SystemExit(f"The {method} prune keeps a magnitude of {ours}, and cuSPARSELt's keeps {peers}.")
-        launch = launches.prune(shape, method, operand, None, operand, Faults.LOCATE)
+        launch = launches.prune(shape, method, operand, None, operand)
         kernels = {
             "ours": kernel(launch, dense_copies, w, out, cell),
             "peer": lambda copy: plan.prune(dense_copies[copy], method, out),

@@ -80,7 +80,7 @@ def test_a_grid_past_the_limit_is_refused():
 def test_the_kernels_compile_for_any_card(arch, element):
     shape, weights = Shape(8, 8), Operand(element, (8, 1))
     for launch in (
-        launches.prune(shape, "tile", weights, None, weights, Faults.LOCATE),
+        launches.prune(shape, "tile", weights, None, weights),
         launches.compress(shape, weights, Faults.LOCATE),
         launches.expand(shape, element),
     ):

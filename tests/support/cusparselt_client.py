@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -97,25 +96,6 @@ def operands(case):
     if case.bias:
         values["bias"] = draw(case.m + (case.batches - 1) * case.bias_stride, case.bias)
     return values
-
-
-def expected(case, values):
-    """D in float64, before it is rounded, and the sum of the magnitudes of its products."""
-    a, b, c = (layouts(case)[name].view(values[name]).astype(np.float64) for name in "abc")
-    a, b = (matrix.swapaxes(1, 2) if op else matrix for matrix, op in zip((a, b), case.ops, strict=True))
-    alpha, beta = (values[name].astype(np.float64)[:, None] for name in ("alpha", "beta"))
-    d = alpha * (a @ b) + (0 if case.vectors == ("alpha",) else beta * c)
-    if case.bias:
-        places = np.arange(case.batches)[:, None] * case.bias_stride + np.arange(case.m)
-        d += values["bias"].astype(np.float64)[places, None]
-    attributes = dict(case.matmul_attributes)
-    if attributes.get("ACTIVATION_GELU") or "ACTIVATION_GELU_SCALING" in attributes:
-        d = d / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (d + 0.044715 * d**3)))
-        d *= attributes.get("ACTIVATION_GELU_SCALING", 1)
-    elif attributes.get("ACTIVATION_RELU"):
-        bounded = np.minimum(d, attributes.get("ACTIVATION_RELU_UPPERBOUND", np.inf))
-        d = np.where(d <= attributes.get("ACTIVATION_RELU_THRESHOLD", 0), 0, bounded)
-    return d, np.abs(alpha) * (np.abs(a) @ np.abs(b))
 
 
 @functools.cache
@@ -253,6 +233,12 @@ class Program(contextlib.ExitStack):
             self.memory[name] = runtime.Memory(context(), max(size, 16))
         self._sparse_call("sp_mma_compress", "plan", self.memory["compressed"].address, self.memory["buffer"].address)
 
+    def scalars(self):
+        return {
+            name: self.memory[name].address if name in self.case.vectors else self.values[name].ctypes.data
+            for name in ("alpha", "beta")
+        }
+
     def arguments(self):
         """Those of `matmul`, by name."""
         if "compressed" not in self.memory:
@@ -261,14 +247,10 @@ class Program(contextlib.ExitStack):
         memory["workspace"] = runtime.Memory(context(), self.library.matmul_get_workspace(self.handle, self.plan) + 16)
         self._streams = np.array([self.stream], np.intp)
         sources = {name: name for name in "abcd"} | {case.sparse: "compressed"} | ({"d": "c"} if case.in_place else {})
-        scalars = {
-            name: memory[name].address if name in case.vectors else self.values[name].ctypes.data
-            for name in ("alpha", "beta")
-        }
         return {
             "handle": self.handle,
             "plan": self.plan,
-            **scalars,
+            **self.scalars(),
             **{f"d_{name}": memory[source].address for name, source in sources.items()},
             "workspace": memory["workspace"].address,
             "streams": self._streams.ctypes.data if self.stream else 0,

@@ -25,7 +25,7 @@ class DeviceBackend:
 
     def prune(self, weights: Array, scores: Array | None, method: str, out: Array) -> int | None:
         operands = _operand(weights), _operand(scores) if scores else None, _operand(out)
-        launcher = _launcher(self.device, launches.prune, Shape(*weights.shape), method, *operands, Faults.LOCATE)
+        launcher = _launcher(self.device, launches.prune, Shape(*weights.shape), method, *operands)
         return _first_fault(launcher, weights, scores or weights, out)
 
     def first_crowded_group(self, weights: Array) -> int | None:

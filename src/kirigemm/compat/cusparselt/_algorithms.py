@@ -19,17 +19,17 @@ class Algorithm(NamedTuple):
     config_id: int = 0
     config_max_id: int = 64  # the same for every shape, since programs carry an id from one shape to another
     search_iterations: int = 5
-    split_k: int = 1
+    split_k: int = _ANY_SPLIT
     split_k_mode: int = SplitKMode.ONE_KERNEL
     split_k_buffers: int = 0
 
     @property
     def is_default(self) -> bool:
-        return self.config_id == 0 and self.split_k <= 1
+        return self.config_id == 0 and self.split_k == _ANY_SPLIT
 
     def among(self, ranked: Sequence[Any]) -> Any:
         """Its config, given those that the model ranks, best first."""
-        if self.split_k > 1:
+        if self.split_k != _ANY_SPLIT:
             nearest = min({config.split_k for config in ranked}, key=lambda split: (abs(split - self.split_k), split))
             ranked = [config for config in ranked if config.split_k == nearest]
         return ranked[self.config_id % len(ranked)]
@@ -69,10 +69,10 @@ def matmul_alg_set_attribute(handle: int, alg_selection: int, attribute: int, da
         raise invalid("CONFIG_MAX_ID can be read, but not set.")
     least, most = {
         MatmulAlgAttribute.CONFIG_ID: (0, selection.algorithm.config_max_id - 1),
-        MatmulAlgAttribute.SEARCH_ITERATIONS: (1, 2**31 - 1),
+        MatmulAlgAttribute.SEARCH_ITERATIONS: (-(2**31), 2**31 - 1),
         MatmulAlgAttribute.SPLIT_K: (1, selection.k),
-        MatmulAlgAttribute.SPLIT_K_MODE: (SplitKMode.ONE_KERNEL, SplitKMode.STREAMK),
-        MatmulAlgAttribute.SPLIT_K_BUFFERS: (0, selection.k),
+        MatmulAlgAttribute.SPLIT_K_MODE: (SplitKMode.ONE_KERNEL, SplitKMode.TWO_KERNELS),
+        MatmulAlgAttribute.SPLIT_K_BUFFERS: (0, max(selection.algorithm.split_k - 1, 0)),
     }[which]
     if not least <= cell.value <= most and (which, cell.value) != (MatmulAlgAttribute.SPLIT_K, _ANY_SPLIT):
         raise invalid(f"{which.name} must be from {least:d} to {most:d}, not {cell.value}.")

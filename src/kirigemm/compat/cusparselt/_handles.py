@@ -10,7 +10,7 @@ from kirigemm.errors import UnavailableError
 
 Object = TypeVar("Object")
 
-_VERSION = (0, 8, 1)  # the newest that nvmath's bindings were generated for
+_VERSION = (0, 8, 0)  # the release whose behaviour this follows
 
 # They look like aligned addresses, but none is used twice, so that a dead one is always known for what it is.
 _numbers = itertools.count(0x6B67 << 32, 1024)
@@ -68,7 +68,7 @@ def destroy(handle_ptr: int) -> None:
 
 @entry
 def get_version(handle: int) -> int:
-    """The release of cuSPARSELt whose interface this is, as `major * 1000 + minor * 100 + patch`."""
+    """The release of cuSPARSELt that this stands in for, as `major * 1000 + minor * 100 + patch`."""
     handles[handle]
     major, minor, patch = _VERSION
     return major * 1000 + minor * 100 + patch

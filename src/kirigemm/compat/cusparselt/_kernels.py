@@ -77,7 +77,7 @@ def _gemm(recipe: Recipe) -> Gemm:
     a, b, c, d = operands = recipe.operands
     terms, w, flipped = recipe.terms, operands.weights, a.structured
     x, c, d = (b.transposed(), c.transposed(), d.transposed()) if flipped else (a, c, d)
-    batch_shape = (d.num_batches,) * (d.num_batches > 1)
+    batch_shape = (a.num_batches,) * (a.num_batches > 1)
 
     def view(dtype: DType, strides: tuple[int, int], batch_stride: int = 0) -> View:
         return View(dtype, strides, (batch_stride,) * len(batch_shape))
@@ -99,7 +99,7 @@ def _gemm(recipe: Recipe) -> Gemm:
         c=matrix(c) if adds_c else None,
         activation=_activation(terms),
     )
-    problem = Problem(x.rows, w.rows, w.cols, x.dtype, True, batch=d.num_batches, out_dtype=d.dtype)
+    problem = Problem(x.rows, w.rows, w.cols, x.dtype, True, batch=a.num_batches, out_dtype=d.dtype)
     x_view = matrix(x)._replace(dtype=problem.kind.x)
     w_view = view(problem.kind.w, (0, 0), compressed_bytes(w) if w.batch_stride else 0)
     return Gemm(problem, x_view, w_view, matrix(d), batch_shape, epilogue)

@@ -1,5 +1,6 @@
 """Matrix descriptors."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from kirigemm import dtypes
@@ -47,7 +48,14 @@ class Matrix(NamedTuple):
         return max(self.rows * self.strides[0], self.cols * self.strides[1])
 
 
-matrices: Registry[Matrix] = Registry("matrix descriptor")
+@dataclass(slots=True)
+class Descriptor:
+    """Products refer to this, since batches may be set until a plan is made."""
+
+    matrix: Matrix
+
+
+matrices: Registry[Descriptor] = Registry("matrix descriptor")
 
 
 @entry
@@ -56,7 +64,7 @@ def dense_descriptor_init(
 ) -> int:
     """Describes a dense matrix as it is stored, before any transpose."""
     handles[handle]
-    return matrices.add(_described(rows, cols, ld, alignment, value_type, order, structured=False))
+    return matrices.add(Descriptor(_described(rows, cols, ld, alignment, value_type, order, structured=False)))
 
 
 @entry
@@ -66,7 +74,7 @@ def structured_descriptor_init(
     """Describes the sparse operand as it is stored before it is compressed."""
     handles[handle]
     member(Sparsity, "sparsity", sparsity)
-    return matrices.add(_described(rows, cols, ld, alignment, value_type, order, structured=True))
+    return matrices.add(Descriptor(_described(rows, cols, ld, alignment, value_type, order, structured=True)))
 
 
 @entry
@@ -79,21 +87,21 @@ def mat_descriptor_destroy(mat_descr_ptr: int) -> None:
 def mat_desc_set_attribute(handle: int, matmul_descr: int, mat_attribute: int, data: int, data_size: int) -> None:
     """Sets a `MatDescAttribute` from host memory. Despite its name, `matmul_descr` is a matrix descriptor."""
     handles[handle]
-    matrix = matrices[matmul_descr]
+    matrix = matrices[matmul_descr].matrix
     attribute, cell = OF_MATRIX.cell(mat_attribute, data, data_size)
     value = cell.value
     if attribute is MatDescAttribute.NUM_BATCHES and value < 1:
         raise invalid(f"NUM_BATCHES must be at least 1, not {value}.")
     if attribute is MatDescAttribute.BATCH_STRIDE and value and value < matrix.span:
         raise invalid(f"BATCH_STRIDE is {value}, but must be 0 or at least one matrix's {matrix.span:,} elements.")
-    matrices[matmul_descr] = _addressable(matrix._replace(**{field(attribute): value}))
+    matrices[matmul_descr].matrix = _addressable(matrix._replace(**{field(attribute): value}))
 
 
 @entry
 def mat_desc_get_attribute(handle: int, matmul_descr: int, mat_attribute: int, data: int, data_size: int) -> None:
     """Writes a `MatDescAttribute` to host memory. Despite its name, `matmul_descr` is a matrix descriptor."""
     handles[handle]
-    matrix = matrices[matmul_descr]
+    matrix = matrices[matmul_descr].matrix
     attribute, cell = OF_MATRIX.cell(mat_attribute, data, data_size)
     cell.value = getattr(matrix, field(attribute))
 

@@ -6,41 +6,38 @@ from dataclasses import dataclass, field
 
 from kirigemm import settings
 from kirigemm.compat.cusparselt import _search
-from kirigemm.compat.cusparselt._algorithms import Selection, selections
+from kirigemm.compat.cusparselt._algorithms import Algorithm, Selection, selections
 from kirigemm.compat.cusparselt._enums import MatmulDescAttribute
 from kirigemm.compat.cusparselt._handles import Handle, Registry, handles
 from kirigemm.compat.cusparselt._kernels import Recipe, Scaling, bound, planned
-from kirigemm.compat.cusparselt._products import Product, products
+from kirigemm.compat.cusparselt._products import Operands, Terms, check_agreement, products
 from kirigemm.compat.cusparselt._status import FIRST_ADDRESS, check_address, entry, invalid
-from kirigemm.kernels.gemm import ALIGNMENT_BYTES, scalars
+from kirigemm.kernels.gemm import ALIGNMENT_BYTES, Slot, scalars
 
 # Programs allocate whatever size they are told, and the driver refuses to allocate nothing.
 MIN_BUFFER_BYTES = 256
 
-_BIAS_POINTER = MatmulDescAttribute.BIAS_POINTER
+# Looking a member up would take a noticeable part of a call.
+_BIAS_POINTER, _BIAS_SLOT = MatmulDescAttribute.BIAS_POINTER, Slot.BIAS
 _UNSCALED, _SCALED, _ADDS_C = Scaling
 
 
 @dataclass(slots=True)
 class Plan:
-    """It follows its descriptor and its selection, whose attributes may be set at any time."""
+    """The product as it was when the plan was made. The selection and the pointers are followed as they change."""
 
     handle: Handle
     settings: settings.Settings
-    product: Product
+    operands: Operands
+    terms: Terms
+    pointers: dict[MatmulDescAttribute, int]
     selection: Selection
-    # By bias and scaling: the terms and the algorithm last seen, the launches for them, and their workspace's size.
-    ready: dict[tuple[bool, Scaling], tuple[object, object, Callable[..., object], int]] = field(default_factory=dict)
+    # By bias and scaling: the algorithm last seen, the launches for it, and whether they need the workspace.
+    ready: dict[tuple[bool, Scaling], tuple[Algorithm, Callable[..., object], bool]] = field(default_factory=dict)
 
     def recipe(self, scaling: Scaling) -> Recipe:
-        product, algorithm = self.product, self.selection.algorithm
-        biased = bool(product.others.get(_BIAS_POINTER))
-        return Recipe(self.handle, self.settings, product.operands, product.terms, algorithm, biased, scaling)
-
-    @property
-    def workspace_bytes(self) -> int:
-        """Enough for any alpha and beta."""
-        return max(planned(self.recipe(scaling)).scratch_bytes for scaling in (_UNSCALED, _ADDS_C))
+        biased = bool(self.pointers.get(_BIAS_POINTER))
+        return Recipe(self.handle, self.settings, self.operands, self.terms, self.selection.algorithm, biased, scaling)
 
 
 plans: Registry[Plan] = Registry("plan")
@@ -49,7 +46,12 @@ plans: Registry[Plan] = Registry("plan")
 @entry
 def matmul_plan_init(handle: int, matmul_descr: int, alg_selection: int) -> int:
     """A plan, under the `kirigemm.options` now in force. Its kernel is compiled when it first multiplies."""
-    plan = Plan(handles[handle], settings.current(), products[matmul_descr], selections[alg_selection])
+    product = products[matmul_descr]
+    operands = product.operands
+    plan = Plan(handles[handle], settings.current(), operands, product.terms, product.others, selections[alg_selection])
+    check_agreement(operands)
+    if operands.a.num_batches > 1 and not operands.d.batch_stride:
+        raise invalid("D's BATCH_STRIDE is 0, so that its batches would overwrite each other.")
     planned(plan.recipe(_UNSCALED))  # refuses what the card cannot run
     return plans.add(plan)
 
@@ -62,9 +64,9 @@ def matmul_plan_destroy(plan_ptr: int) -> None:
 
 @entry
 def matmul_get_workspace(handle: int, plan: int) -> int:
-    """The bytes of device memory to give `matmul` and `matmul_search`."""
+    """The bytes of device memory to give `matmul` and `matmul_search`, whatever alpha and beta are."""
     handles[handle]
-    return max(plans[plan].workspace_bytes, MIN_BUFFER_BYTES)
+    return max(MIN_BUFFER_BYTES, *(planned(plans[plan].recipe(scaling)).scratch_bytes for scaling in Scaling))
 
 
 @entry
@@ -85,17 +87,15 @@ def matmul(
 
     `alpha` and `beta` are host addresses of a float32, or with vector scaling device addresses of one for each row.
     """
-    found = plans[plan]
-    if handles[handle] != found.handle:
-        raise invalid("The plan was made for another device than this handle's.")
-    product = found.product
-    scaling, addresses = _addresses(product, alpha, d_a, d_b, beta, d_c, d_d)
-    key = _BIAS_POINTER in product.others and product.others[_BIAS_POINTER] != 0, scaling
+    found = _plan(handle, plan)
+    scaling, addresses = _addresses(found, alpha, d_a, d_b, beta, d_c, d_d)
+    stream, key = _first_stream(streams, num_streams), (addresses[_BIAS_SLOT] != 0, scaling)
     ready = found.ready.get(key)
-    if ready is None or ready[0] is not product.terms or ready[1] is not found.selection.algorithm:
+    if ready is None or ready[0] is not found.selection.algorithm:
         recipe = found.recipe(scaling)
-        ready = found.ready[key] = recipe.terms, recipe.algorithm, bound(recipe), planned(recipe).scratch_bytes
-    ready[2](_first_stream(streams, num_streams), *addresses, _workspace(workspace) if ready[3] else 0)
+        ready = found.ready[key] = recipe.algorithm, bound(recipe), planned(recipe).scratch_bytes > 0
+    _, run, needs_workspace = ready
+    run(stream, *addresses, _workspace(workspace) if needs_workspace else 0)
 
 
 @entry
@@ -113,25 +113,32 @@ def matmul_search(
     num_streams: int,
 ) -> None:
     """Times the model's best few configs, waits, and sets `CONFIG_ID` to the fastest. It writes D many times."""
-    found = plans[plan]
-    if handles[handle] != found.handle:
-        raise invalid("The plan was made for another device than this handle's.")
-    scaling, addresses = _addresses(found.product, alpha, d_a, d_b, beta, d_c, d_d)
+    found = _plan(handle, plan)
+    scaling, addresses = _addresses(found, alpha, d_a, d_b, beta, d_c, d_d)
     recipe, stream = found.recipe(scaling), _first_stream(streams, num_streams)
     workspace = _workspace(workspace) if planned(recipe).scratch_bytes else 0
     found.selection.algorithm = _search.fastest(recipe, stream, (*addresses, workspace))
 
 
+def _plan(handle: int, plan: int) -> Plan:
+    found = plans[plan]
+    if handles[handle] != found.handle:
+        raise invalid("The plan was made for another device than this handle's.")
+    return found
+
+
 def _addresses(
-    product: Product, alpha: int, d_a: int, d_b: int, beta: int, d_c: int, d_d: int
+    plan: Plan, alpha: int, d_a: int, d_b: int, beta: int, d_c: int, d_d: int
 ) -> tuple[Scaling, tuple[int, ...]]:
     """What the call asks of the epilogue, and what goes in each `Slot`."""
     every = d_a | d_b | d_c | d_d
     if every % ALIGNMENT_BYTES or every >> 63 or min(d_a, d_b, d_c, d_d) < FIRST_ADDRESS:  # one test for the usual case
         for name, address in {"d_a": d_a, "d_b": d_b, "d_c": d_c, "d_d": d_d}.items():
             check_address(name, address, ALIGNMENT_BYTES)
-    x, w = (d_b, d_a) if product.operands.a.structured else (d_a, d_b)
-    terms, bias = product.terms, product.others.get(_BIAS_POINTER, 0)
+    x, w = (d_b, d_a) if plan.operands.a.structured else (d_a, d_b)
+    terms, bias = plan.terms, plan.pointers.get(_BIAS_POINTER, 0)
+    if bias:
+        check_address("BIAS_POINTER", bias, plan.operands.bias_dtype.size_bytes)
     check_address("alpha", alpha, 4)
     if terms.alpha_vector_scaling and not terms.beta_vector_scaling:
         return _SCALED, (x, w, d_d, 0, 0, 0, alpha, bias, 0, 0)

@@ -2,15 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kirigemm.compat.cusparselt._attributes import OF_PRODUCT, field
 from kirigemm.compat.cusparselt._enums import ComputeType, MatmulDescAttribute, MatmulMatrixScale, Operation, member
 from kirigemm.compat.cusparselt._handles import Registry, handles
-from kirigemm.compat.cusparselt._matrices import Matrix, matrices
-from kirigemm.compat.cusparselt._status import check_address, entry, failure, invalid, unsupported
+from kirigemm.compat.cusparselt._matrices import Descriptor, Matrix, matrices
+from kirigemm.compat.cusparselt._status import entry, failure, invalid, unsupported
 from kirigemm.dtypes import BF16, FP8, FP16, FP32, INT8, INT32, DType
 
 # The types of A and B, of C, and of D, with the compute type.
@@ -21,6 +21,7 @@ _COMBINATIONS = {
     *((dtype, out, out, ComputeType.COMPUTE_32F) for dtype in FP8 for out in (FP16, BF16, FP32)),
     *((dtype, c, dtype, ComputeType.COMPUTE_32F) for dtype in FP8 for c in (FP16, BF16)),
 }
+_GELU_TYPES = {(INT8, INT8), *((dtype, out) for dtype in FP8 for out in (BF16, dtype))}  # of A and of D
 
 
 class Terms(NamedTuple):
@@ -51,14 +52,19 @@ class Operands(NamedTuple):
 
     @property
     def bias_dtype(self) -> DType:
-        return FP32 if self.a.dtype is INT8 else self.c.dtype
+        return FP32 if self.c.dtype in (INT8, INT32) else self.c.dtype
 
 
 @dataclass(slots=True)
 class Product:
-    operands: Operands
+    descriptors: list[Descriptor]
+    transposes: list[bool]
     terms: Terms
     others: dict[MatmulDescAttribute, int]  # pointers and scale modes; 0 where absent
+
+    @property
+    def operands(self) -> Operands:
+        return Operands(*map(Matrix.transposed, [each.matrix for each in self.descriptors], self.transposes))
 
 
 products: Registry[Product] = Registry("matmul descriptor")
@@ -68,15 +74,14 @@ products: Registry[Product] = Registry("matmul descriptor")
 def matmul_descriptor_init(
     handle: int, op_a: int, op_b: int, mat_a: int, mat_b: int, mat_c: int, mat_d: int, compute_type: int
 ) -> int:
-    """Describes `D = act(alpha * op(A) @ op(B) + beta * C + bias)`, of the matrices as they are now."""
+    """Describes `D = act(alpha * op(A) @ op(B) + beta * C + bias)`."""
     handles[handle]
-    a = matrices[mat_a].transposed(bool(member(Operation, "op_a", op_a)))
-    b = matrices[mat_b].transposed(bool(member(Operation, "op_b", op_b)))
-    operands = Operands(a, b, matrices[mat_c], matrices[mat_d])
-    compute = member(ComputeType, "compute_type", compute_type)
-    _check_agreement(operands)
+    transposes = [bool(member(Operation, "op_a", op_a)), bool(member(Operation, "op_b", op_b)), False, False]
+    product = Product([matrices[each] for each in (mat_a, mat_b, mat_c, mat_d)], transposes, Terms(), {})
+    compute, operands = member(ComputeType, "compute_type", compute_type), product.operands
+    check_agreement(operands)
     _check_support(operands, compute)
-    return products.add(Product(operands, Terms(), {}))
+    return products.add(product)
 
 
 @entry
@@ -87,19 +92,17 @@ def matmul_descriptor_destroy(matmul_descr_ptr: int) -> None:
 
 @entry
 def matmul_desc_set_attribute(handle: int, matmul_descr: int, matmul_attribute: int, data: int, data_size: int) -> None:
-    """Sets a `MatmulDescAttribute` from host memory. Plans that were made already follow it."""
+    """Sets a `MatmulDescAttribute` from host memory. Plans that were made already follow only `BIAS_POINTER`."""
     handles[handle]
     product = products[matmul_descr]
     attribute, cell = OF_PRODUCT.cell(matmul_attribute, data, data_size)
     if field(attribute) in Terms._fields:
         product.terms = _changed(product, attribute, cell.value)
         return
-    if attribute is MatmulDescAttribute.BIAS_POINTER and cell.value:
-        check_address(attribute.name, cell.value, product.operands.bias_dtype.size_bytes)
     if attribute.name.endswith("_SCALE_MODE"):
         mode = member(MatmulMatrixScale, attribute.name, cell.value)
-        if mode is not MatmulMatrixScale.NONE:
-            raise unsupported(f"The scale mode {mode.name} is Blackwell's, and kirigemm does not run it. Use alpha.")
+        if mode not in (MatmulMatrixScale.NONE, MatmulMatrixScale.SCALAR_32F):
+            raise unsupported(f"{mode.name} is one of Blackwell's block scales, which kirigemm does not run.")
     product.others[attribute] = cell.value
 
 
@@ -114,7 +117,7 @@ def matmul_desc_get_attribute(handle: int, matmul_descr: int, matmul_attribute: 
     cell.value = getattr(product.terms, field(attribute), product.others.get(attribute, 0))
 
 
-def _check_agreement(operands: Operands) -> None:
+def check_agreement(operands: Operands) -> None:
     a, b, c, d = operands
     if a.structured == b.structured or c.structured or d.structured:
         raise invalid("Exactly one of A and B must be structured, and neither C nor D.")
@@ -122,11 +125,9 @@ def _check_agreement(operands: Operands) -> None:
         names = ("op(A)", "op(B)", "C", "D")
         shapes = (f"{name} is {each.rows} x {each.cols}" for name, each in zip(names, operands, strict=True))
         raise invalid(f"The shapes do not make a product: {', '.join(shapes)}.")
-    if len({each.num_batches for each in operands}) > 1:
-        counts = ", ".join(str(each.num_batches) for each in operands)
-        raise invalid(f"A, B, C and D must have the same NUM_BATCHES, but have {counts}. BATCH_STRIDE 0 broadcasts.")
-    if d.distinct_batches < d.num_batches:
-        raise invalid("D's BATCH_STRIDE is 0, so that its batches would overwrite each other.")
+    if not a.num_batches == b.num_batches == c.num_batches:  # cuSPARSELt does not look at D's
+        counts = f"{a.num_batches}, {b.num_batches} and {c.num_batches}"
+        raise invalid(f"A, B and C must have the same NUM_BATCHES, but have {counts}. A BATCH_STRIDE of 0 broadcasts.")
 
 
 def _check_support(operands: Operands, compute: ComputeType) -> None:
@@ -139,16 +140,20 @@ def _check_support(operands: Operands, compute: ComputeType) -> None:
         raise unsupported("With 8-bit inputs, the orders and transposes must leave k contiguous in both A and B.")
 
 
-def _changed(product: Product, attribute: MatmulDescAttribute, value: float) -> Terms:
-    operands, changes = product.operands, {field(attribute): value}
-    if math.isnan(value):
-        raise invalid(f"{attribute.name} must not be NaN.")
-    if attribute is MatmulDescAttribute.BIAS_STRIDE and value and value < operands.d.rows:
-        raise invalid(f"BIAS_STRIDE is {value}, but must be 0 or at least D's {operands.d.rows} rows.")
+def _changed(product: Product, attribute: MatmulDescAttribute, value: Any) -> Terms:
+    a, _, _, d = product.operands
+    if "GELU" in attribute.name and (a.dtype, d.dtype) not in _GELU_TYPES:
+        raise invalid(f"GELU takes int8 to int8, and FP8 to bf16 or to FP8; not {a.dtype} to {d.dtype}.")
+    if math.isnan(value) or (math.isinf(value) and attribute is not MatmulDescAttribute.ACTIVATION_RELU_UPPERBOUND):
+        raise invalid(f"{attribute.name} must not be {value}.")
+    if attribute is MatmulDescAttribute.BIAS_STRIDE and value and not d.rows <= value < 2**31:
+        raise invalid(f"BIAS_STRIDE is {value}, but must be 0, or from D's {d.rows} rows to 2^31 - 1.")
+    is_flag = OF_PRODUCT.types[attribute] is np.int32
+    changes = {field(attribute): int(bool(value)) if is_flag else value}
     if attribute is MatmulDescAttribute.ACTIVATION_GELU_SCALING:
         changes["activation_gelu"] = 1
-    if attribute is MatmulDescAttribute.BETA_VECTOR_SCALING and value:
+    if changes.get("beta_vector_scaling"):
         changes["alpha_vector_scaling"] = 1
-    if changes.get("activation_gelu") and operands.d.dtype is not INT8:
-        raise invalid(f"GELU needs int8 inputs and an int8 D, not {operands.a.dtype} and {operands.d.dtype}.")
-    return product.terms._replace(**changes)  # type: ignore[arg-type]
+    if changes.keys() & {"activation_relu", "activation_gelu"}:  # the last to be set is the one activation
+        changes = {"activation_relu": 0, "activation_gelu": 0} | changes
+    return product.terms._replace(**changes)

@@ -30,7 +30,7 @@ def fastest(recipe: Recipe, stream: int, addresses: tuple[int, ...]) -> Algorith
         for index, run in enumerate(runs):
             run(stream, *addresses)  # the GPU is busy with this while the host queues the rest
             start.record(stream)
-            for _ in range(recipe.algorithm.search_iterations):
+            for _ in range(max(recipe.algorithm.search_iterations, 1)):
                 run(stream, *addresses)
             end.record(stream)
             times_us[index] = min(times_us[index], end.since_us(start))

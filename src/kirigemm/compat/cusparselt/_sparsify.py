@@ -50,7 +50,7 @@ def sp_mma_prune_check2(
 def sp_mma_compressed_size(handle: int, plan: int) -> tuple[int, int]:
     """The bytes of the compressed operand, and of the buffer to give `sp_mma_compress`."""
     handles[handle]
-    weights = plans[plan].product.operands.weights
+    weights = plans[plan].operands.weights
     return weights.distinct_batches * compressed_bytes(weights), MIN_BUFFER_BYTES
 
 
@@ -58,7 +58,7 @@ def sp_mma_compressed_size(handle: int, plan: int) -> tuple[int, int]:
 def sp_mma_compressed_size2(handle: int, sparse_mat_descr: int) -> tuple[int, int]:
     """Bytes enough for the compressed matrix in any place in a product, and for the buffer of `sp_mma_compress2`."""
     handles[handle]
-    matrix = _structured(sparse_mat_descr)
+    matrix = _matrix(sparse_mat_descr, must_be_structured=True)
     return matrix.distinct_batches * max(map(compressed_bytes, (matrix, matrix.transposed()))), MIN_BUFFER_BYTES
 
 
@@ -67,7 +67,7 @@ def sp_mma_compress(
     handle: int, plan: int, d_dense: int, d_compressed: int, d_compressed_buffer: int, stream: int
 ) -> None:
     """Compresses the plan's structured operand, which it neither prunes nor checks."""
-    _compress(handles[handle], plans[plan].product.operands.weights, d_dense, d_compressed, stream)
+    _compress(handles[handle], plans[plan].operands.weights, d_dense, d_compressed, d_compressed_buffer, stream)
 
 
 @entry
@@ -82,21 +82,22 @@ def sp_mma_compress2(
     stream: int,
 ) -> None:
     """Compresses a matrix for its place in a product. It neither prunes nor checks it."""
-    _compress(handles[handle], _weights(sparse_mat_descr, is_sparse_a, op), d_dense, d_compressed, stream)
+    weights = _weights(sparse_mat_descr, is_sparse_a, op, must_be_structured=True)
+    _compress(handles[handle], weights, d_dense, d_compressed, d_compressed_buffer, stream)
 
 
-def _structured(descriptor: int) -> Matrix:
-    matrix = matrices[descriptor]
-    if not matrix.structured:
+def _matrix(descriptor: int, must_be_structured: bool) -> Matrix:
+    matrix = matrices[descriptor].matrix
+    if must_be_structured and not matrix.structured:
         raise invalid("The matrix descriptor is a dense one. Make it with structured_descriptor_init.")
     if matrix.dtype not in ELEMENTS:
         raise unsupported(f"A matrix of {matrix.dtype} cannot be sparse.")
     return matrix
 
 
-def _weights(descriptor: int, is_sparse_a: int, op: int) -> Matrix:
+def _weights(descriptor: int, is_sparse_a: int, op: int, must_be_structured: bool = False) -> Matrix:
     """The matrix with k along its rows."""
-    return _structured(descriptor).transposed(bool(member(Operation, "op", op)) == bool(is_sparse_a))
+    return _matrix(descriptor, must_be_structured).transposed(bool(member(Operation, "op", op)) == bool(is_sparse_a))
 
 
 def _described(weights: Matrix) -> tuple[launches.Shape, launches.Operand]:
@@ -110,7 +111,7 @@ def _prune(handle: Handle, weights: Matrix, d_in: int, d_out: int, prune_alg: in
     target = check_address("d_out", d_out, weights.dtype.size_bytes)
     # Tiles are the same along either dimension, so they are read along the contiguous one.
     shape, operand = _described(weights.transposed(in_tiles and weights.strides[1] != 1))
-    launch = launches.prune(shape, "tile" if in_tiles else "strip", operand, None, operand, Faults.IGNORE)
+    launch = launches.prune(shape, "tile" if in_tiles else "strip", operand, None, operand, like_cusparselt=True)
     _bound(launch, handle.device)(stream, source, 0, target, 0)
 
 
@@ -121,7 +122,8 @@ def _check(handle: Handle, weights: Matrix, d_in: int, valid: int, stream: int) 
     check(stream, source, 0, flag)
 
 
-def _compress(handle: Handle, weights: Matrix, d_dense: int, d_compressed: int, stream: int) -> None:
+def _compress(handle: Handle, weights: Matrix, d_dense: int, d_compressed: int, buffer: int, stream: int) -> None:
+    check_address("d_compressed_buffer", buffer)
     source = check_address("d_dense", d_dense, weights.dtype.size_bytes)
     target = check_address("d_compressed", d_compressed, ALIGNMENT_BYTES)
     if source == target:

@@ -23,14 +23,14 @@ INLINE u32 nibble_of(const u32* words) { return NIBBLE_BY_NONZEROS >> 4 * nonzer
 INLINE u32 nibbles_of(const u32* words) { return nibble_of(words) | (SLOTS_ARE_BYTES ? nibble_of(words + 1) << 4 : 0); }
 
 INLINE u32 kept_slots(const u32* words, u32 nibbles) {
-    const u32 pick_bytes = 0x4400 | (nibbles & 3) | (nibbles & 0xc) << 2 | (nibbles & 0x30) << 4 | (nibbles >> 6) << 12;
+    const u32 pick_bytes = 0x4400 | (nibbles & 3) | (nibbles & 12) << 2 | (nibbles & 48) << 4 | nibbles >> 6 << 12;
     const u32 pick_halves = 0x1010 + 0x22 * (nibbles & 3) + 0x2200 * (nibbles >> 2);
     const u32 kept = __byte_perm(words[0], words[1], SLOTS_ARE_BYTES ? pick_bytes : pick_halves);
     return kept & (nonzero_flags(kept) | ~TOP_BITS);  // -0 becomes +0
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    compress(const Element* __restrict__ weights, Block* __restrict__ blocks, void* faults, Shape shape, Strides strides) {
+extern "C" __global__ void __launch_bounds__(THREADS) compress(
+    const Element* __restrict__ weights, Block* __restrict__ blocks, void* faults, Shape shape, Strides strides) {
     if (batch_index() >= shape.batches) return;
     Position position(shape);
     Share& share = position.share;

@@ -29,15 +29,19 @@ class Operand(NamedTuple):
 
 
 class Faults(enum.Enum):
-    """What a kernel tells, through its last operand, of NaN as it prunes or of a group with too many non-zeros."""
+    """What a kernel tells, through its last operand, of a group with too many non-zeros."""
 
     LOCATE = enum.auto()  # where the first is, in a zeroed 64-bit cell: see `fault_place`
     FLAG = enum.auto()  # that there is one, as 1 in a 32-bit cell: see `clear_flag`
-    IGNORE = enum.auto()  # nothing. NaN ranks as infinity, and a group keeps its first non-zeros
+    IGNORE = enum.auto()  # nothing, and the group keeps its first non-zeros
 
 
-def prune(shape: Shape, method: str, weights: Operand, scores: Operand | None, out: Operand, faults: Faults) -> Launch:
-    """Operands: the weights, the scores (unread if there are none), the result, which may be the weights, the cell."""
+def prune(
+    shape: Shape, method: str, weights: Operand, scores: Operand | None, out: Operand, like_cusparselt: bool = False
+) -> Launch:
+    """Operands: the weights, the scores (unread if there are none), the result, which may be the weights, and a cell
+    for the first NaN, as with `Faults.LOCATE`. `like_cusparselt` makes that library's choices, and reports nothing.
+    """
     ranks = scores or Operand("float32", (0, 0))
     source = _source(
         "prune",
@@ -45,7 +49,7 @@ def prune(shape: Shape, method: str, weights: Operand, scores: Operand | None, o
         Score=ranks.element,
         HAS_SCORES=int(scores is not None),
         IN_TILES=int(method == "tile"),
-        FAULTS=f"Faults::{faults.name}",
+        LIKE_CUSPARSELT=int(like_cusparselt),
         CTA_ROWS=_PRUNE_CTA[0],
         CTA_COLUMNS=_PRUNE_CTA[1],
         TAG_BITS=patterns.TAG_BITS,

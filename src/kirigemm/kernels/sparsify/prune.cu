@@ -1,5 +1,5 @@
 // Prunes to 2:4, or 32-bit elements to 1:2. A thread takes 4 rows of 8 columns, so the result may replace the weights.
-// Set ahead of this text: the types Weight and Score, HAS_SCORES, IN_TILES, FAULTS, and the constants of patterns.py.
+// Set ahead of this text: the types Weight and Score, HAS_SCORES, IN_TILES, LIKE_CUSPARSELT, and patterns.py's tables.
 
 #include "sparsify/dense.cuh"
 #include "sparsify/tile_search.cuh"
@@ -7,6 +7,11 @@
 constexpr int RUN = 8;
 constexpr bool IN_PAIRS = sizeof(Weight::Bits) == 4;
 constexpr bool RANKS_ARE_SHORT = (HAS_SCORES ? sizeof(Score::Bits) : sizeof(Weight::Bits)) <= 2;
+
+template <class Type>
+constexpr bool IS_INT8 = false;
+template <>
+constexpr bool IS_INT8<int8> = true;
 
 template <class Type>
 using Band = Patch<typename Type::Bits, 4, RUN>;
@@ -44,13 +49,34 @@ struct ExactSum {
     }
 };
 
-// Of the 2 x 2 entries of a Tile that start at these places, keeps one in each row.
+// Of the 2 x 2 entries of a Tile that start at these places, keeps one in each row. cuSPARSELt breaks ties otherwise.
 INLINE void keep_in_square(const float* ranks, bool* kept) {
-    const bool diagonal = IN_TILES && ExactSum(ranks[0], ranks[5]) >= ExactSum(ranks[1], ranks[4]);
-    kept[0] = IN_TILES ? diagonal : ranks[0] >= ranks[1];
-    kept[4] = IN_TILES ? !diagonal : ranks[4] >= ranks[5];
+    if (IN_TILES) {
+        kept[0] = LIKE_CUSPARSELT ? ranks[0] + ranks[5] > ranks[1] + ranks[4]
+                                  : ExactSum(ranks[0], ranks[5]) >= ExactSum(ranks[1], ranks[4]);
+        kept[4] = !kept[0];
+    } else {
+        kept[0] = LIKE_CUSPARSELT ? ranks[0] > ranks[1] : ranks[0] >= ranks[1];
+        kept[4] = LIKE_CUSPARSELT ? ranks[4] > ranks[5] : ranks[4] >= ranks[5];
+    }
     kept[1] = !kept[0];
     kept[5] = !kept[4];
+}
+
+// cuSPARSELt keeps the first pair with the largest rounded sum, so NaN stays only in the first two places.
+INLINE void keep_largest_sum(const float* ranks, bool* kept) {
+    float best = ranks[0] + ranks[1];
+    u32 mask = 3;
+#pragma unroll
+    for (int first = 0; first < 3; ++first) {
+#pragma unroll
+        for (int second = first + 1; second < 4; ++second) {
+            const float sum = ranks[first] + ranks[second];
+            if (sum > best) best = sum, mask = 1 << first | 1 << second;
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) kept[i] = mask >> i & 1;
 }
 
 INLINE void choose(const Tile& tile, bool (&kept)[16]) {
@@ -66,7 +92,7 @@ INLINE void choose(const Tile& tile, bool (&kept)[16]) {
         for (int i = 0; i < 16; ++i) kept[i] = mask >> i & 1;
     } else {
 #pragma unroll
-        for (int i = 0; i < 16; i += 4) keep_in_strip(tile.ranks + i, kept + i);
+        for (int i = 0; i < 16; i += 4) (LIKE_CUSPARSELT ? keep_largest_sum : keep_in_strip)(tile.ranks + i, kept + i);
     }
 }
 
@@ -74,7 +100,7 @@ INLINE void choose(const Tile& tile, bool (&kept)[16]) {
 constexpr int CTAS_PER_SM = HAS_SCORES || IN_PAIRS ? 4 : IN_TILES ? 5 : 8;
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
-    prune(const Weight::Bits* weights, const Score::Bits* scores, Weight::Bits* out, void* faults, Shape shape,
+    prune(const Weight::Bits* weights, const Score::Bits* scores, Weight::Bits* out, u64* first_nan, Shape shape,
           Strides weight_strides, Strides score_strides, Strides out_strides) {
     constexpr u32 THREADS_ACROSS = CTA_COLUMNS / RUN;
     const u32 ctas_across = (shape.k + CTA_COLUMNS - 1) / CTA_COLUMNS;
@@ -90,8 +116,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
 
     const auto weight_at = [&](int row, int column) { return Weight::to_float(band.runs[row][column]); };
     const auto rank_at = [&](int row, int column) {
-        const float rank = HAS_SCORES ? Score::to_float(score_band.runs[row][column]) : fabsf(weight_at(row, column));
-        return FAULTS == Faults::IGNORE ? fminf(rank, __uint_as_float(0x7f800000)) : rank;  // NaN ranks as infinity
+        if (HAS_SCORES) return Score::to_float(score_band.runs[row][column]);
+        const float rank = fabsf(weight_at(row, column));
+        if (!LIKE_CUSPARSELT) return rank;
+        if (IS_INT8<Weight>) return rank == 128 ? -rank : rank;  // there, the magnitude of -128 wraps round
+        return IN_TILES && !IN_PAIRS ? fminf(rank, __uint_as_float(0x7f800000)) : rank;  // the search takes no NaN
     };
 
     // Magnitudes sum to NaN only if one of them is NaN.
@@ -101,13 +130,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
         sums[i / RUN] += fabsf(weight_at(i / RUN, i % RUN));
         if (HAS_SCORES) sums[i / RUN] += fabsf(rank_at(i / RUN, i % RUN));
     }
-    if (FAULTS != Faults::IGNORE && isnan(sums[0] + sums[1] + sums[2] + sums[3])) {
+    if (!LIKE_CUSPARSELT && isnan(sums[0] + sums[1] + sums[2] + sums[3])) {
         int first = 0;
 #pragma unroll
         for (int i = 4 * RUN - 1; i >= 0; --i) {
             if (isnan(weight_at(i / RUN, i % RUN)) || isnan(rank_at(i / RUN, i % RUN))) first = i;
         }
-        return report_fault<FAULTS>(faults, shape, top + first / RUN, left + first % RUN);
+        return report_fault<Faults::LOCATE>(first_nan, shape, top + first / RUN, left + first % RUN);
     }
 
 #pragma unroll

@@ -1,0 +1,98 @@
+"""Whole programs over the fake driver. The reference multiplies as the launches ask, and the rest is kernel source."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import pretend_device
+from support.cuda_on_host import HostCompiler
+from support.cusparselt_cases import assert_right, drawn
+from support.cusparselt_client import STRIP, TILE, Case, Program, context
+from support.fake_gpu import FakeGpu, calls_so_far
+
+from kirigemm import runtime
+from kirigemm.compat import cusparselt
+from kirigemm.compat.cusparselt import _sparsify
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+
+
+def compute_on_host(folder):
+    compiler = HostCompiler(Path(folder))
+    _sparsify._bound = lambda launch, device: compiler.bind(launch)
+    pretend_device.compute_on_host()
+    cusparselt.matmul = pretend_device.computing(cusparselt.matmul)
+
+
+def drawn_products():
+    for case in (drawn(seed, beyond=seed % 5 > 1) for seed in range(72)):
+        with Program(cusparselt, case) as program:
+            # Every second entry along k is sparse enough, and spares compiling a prune for every type.
+            matrices = program.layouts[case.sparse].view(program.values[case.sparse])
+            (matrices if case.ops[case.sparse == "b"] == (case.sparse == "b") else matrices.swapaxes(1, 2))[
+                ..., ::2
+            ] = 0
+            assert_right(case, program.values, program.multiply())
+
+
+def pruning():
+    for side, op, method in [("a", 0, STRIP), ("a", 1, STRIP), ("b", 0, STRIP), ("b", 1, TILE), ("a", 1, TILE)]:
+        case = Case(m=24, n=20, k=36, sparse=side, ops=(op, op), padding=3, batches=2, method=method, second_form=op)
+        with Program(cusparselt, case) as program:
+            before = program.values[side].copy()
+            assert program.check(preset=7) == 1
+            after = program.prune()
+            assert program.check(preset=7) == 0
+            assert np.count_nonzero(before != after) == program.layouts[side].view(before).size // 2
+            assert_right(case, program.values, program.multiply())
+
+
+def choices_that_are_nvidias():
+    """As cuSPARSELt 0.8.0 made them on an H200."""
+    for kind, dense, pruned in [
+        ("bf16", [np.nan, 1, 2, 3, 3, 2, np.nan, 1], [np.nan, 1, 0, 0, 3, 2, 0, 0]),
+        ("int8", [1, 2, 3, -128, 1, 1, 2, 1], [0, 2, 3, 0, 1, 0, 2, 0]),
+        ("fp32", [1, 1, 2, 1, np.nan, 1, 2, np.nan], [0, 1, 2, 0, 0, 1, 0, np.nan]),
+    ]:
+        with Program(cusparselt, Case(m=1, k=8, types=(kind,) * 4, second_form=True)) as program:
+            program.values["a"][:] = dense
+            np.testing.assert_array_equal(program.prune().astype(float), pruned)
+    with Program(cusparselt, Case(m=2, n=1, k=4)) as program:
+        program.values["a"][:], program.values["b"][:] = [1, 2, 4, 8, 0, 2, 4, 8], 1
+        assert program.multiply().tolist() == [3, 6]
+
+
+def late_attributes():
+    case = Case(bias="bf16")
+    with Program(cusparselt, case) as program:
+        program.prune()
+        program.multiply()
+        program.values["bias"] *= -1
+        program.memory["bias"] = other = runtime.Memory(context(), program.values["bias"].nbytes)
+        other.write(program.values["bias"])
+        program.set(program.product, "BIAS_POINTER", other.address)
+        program.set(program.product, "ACTIVATION_RELU", 1)  # too late
+        assert_right(case, program.values, program.multiply())
+
+
+def streams_and_a_search():
+    with Program(cusparselt) as program:
+        stream = runtime.Stream(context())
+        program.stream = stream.handle
+        program.set(program.algorithm, "SEARCH_ITERATIONS", 2)
+        earlier = len(calls_so_far("cuLaunchKernelEx", "cuLaunchKernel"))
+        program.multiply("matmul_search")
+        program.multiply()
+        launches = calls_so_far("cuLaunchKernelEx", "cuLaunchKernel")[earlier:]
+        assert [launch["stream"] for launch in launches] == [stream.handle] * (4 * 3 * (1 + 2) + 1)
+
+
+def everything(folder):
+    compute_on_host(folder)
+    for check in (drawn_products, pruning, choices_that_are_nvidias, late_attributes, streams_and_a_search):
+        check()
+
+
+def test_programs_give_the_right_results(tmp_path):
+    assert FakeGpu().python(everything, str(tmp_path)).stderr == ""
