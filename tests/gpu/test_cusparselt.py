@@ -34,6 +34,10 @@ def our_kernels():
     precompile(OUR_CASES)
 
 
+def name_of(case):
+    return f"{case.seed}-{case.types[0]}-{case.types[3]}-sparse-{case.sparse}"
+
+
 def tile_magnitudes(program, flat):
     """As the library takes them, in the elements' own type, where that of int8's -128 wraps round."""
     magnitudes = np.abs(program.layouts[program.case.sparse].view(flat)).astype(np.float64)
@@ -42,7 +46,7 @@ def tile_magnitudes(program, flat):
 
 
 @pytest.mark.usefixtures("shared_kernels")
-@pytest.mark.parametrize("case", SHARED_CASES, ids=lambda case: str(case.seed))
+@pytest.mark.parametrize("case", SHARED_CASES, ids=name_of)
 def test_both_libraries_give_the_same(nvidia, case):
     with Program(nvidia, case) as theirs, Program(ours, case) as mine:
         assert theirs.check() == mine.check() == 1
@@ -111,7 +115,7 @@ def test_attributes_count_until_the_same_moment(nvidia, moment):
 
 
 @pytest.mark.usefixtures("our_kernels")
-@pytest.mark.parametrize("case", OUR_CASES, ids=lambda case: str(case.seed))
+@pytest.mark.parametrize("case", OUR_CASES, ids=name_of)
 def test_what_only_ours_runs(case):
     with Program(ours, case) as program:
         program.prune()
