@@ -1,8 +1,10 @@
 """Plans, and the calls that multiply."""
 
+import functools
 from collections.abc import Callable
 from ctypes import c_float, c_size_t
 from dataclasses import dataclass, field
+from typing import Any
 
 from kirigemm import settings
 from kirigemm.compat.cusparselt import _search
@@ -139,13 +141,12 @@ def _addresses(
     terms, bias = plan.terms, plan.pointers.get(_BIAS_POINTER, 0)
     if bias:
         check_address("BIAS_POINTER", bias, plan.operands.bias_dtype.size_bytes)
-    check_address("alpha", alpha, 4)
-    if terms.alpha_vector_scaling and not terms.beta_vector_scaling:
-        return _SCALED, (x, w, d_d, 0, 0, 0, alpha, bias, 0, 0)
-    check_address("beta", beta, 4)
     if terms.alpha_vector_scaling:
-        return _ADDS_C, (x, w, d_d, 0, 0, 0, alpha, bias, beta, d_c)
-    alpha_value, beta_value = c_float.from_address(alpha).value, c_float.from_address(beta).value
+        vectors = x, w, d_d, 0, 0, 0, check_address("alpha", alpha, 4), bias
+        if terms.beta_vector_scaling:
+            return _ADDS_C, (*vectors, check_address("beta", beta, 4), d_c)
+        return _SCALED, (*vectors, 0, 0)
+    alpha_value, beta_value = _cell(c_float, "alpha", alpha).value, _cell(c_float, "beta", beta).value
     if alpha_value == 1 and beta_value == 0:
         return _UNSCALED, (x, w, d_d, 0, 0, 0, 0, bias, 0, 0)
     return _ADDS_C if beta_value else _SCALED, (x, w, d_d, scalars(alpha_value, beta_value), 0, 0, 0, bias, 0, d_c)
@@ -154,7 +155,13 @@ def _addresses(
 def _first_stream(streams: int, num_streams: int) -> int:
     if num_streams < 0:
         raise invalid(f"num_streams must not be negative, but is {num_streams}.")
-    return c_size_t.from_address(check_address("streams", streams)).value if num_streams else 0
+    return _cell(c_size_t, "streams", streams).value if num_streams else 0
+
+
+@functools.lru_cache(256)
+def _cell(kind: Any, name: str, address: int) -> Any:
+    """A view of host memory. It holds only the address, so it serves whatever lies there at a later call."""
+    return kind.from_address(check_address(name, address))
 
 
 def _workspace(workspace: int) -> int:

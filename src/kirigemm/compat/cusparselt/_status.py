@@ -35,6 +35,7 @@ _NAME_BY_ERROR = {
 }
 # Nothing is mapped below this, so such a number is a null pointer, or a value that was given in place of its address.
 FIRST_ADDRESS = 4096
+_PLAIN = frozenset([int])
 
 
 class cuSPARSELtError(Exception):
@@ -71,8 +72,10 @@ def entry(function: Function) -> Function:
     def call(*arguments: Any, **keywords: Any) -> Any:
         if keywords:
             keywords = {name: int(value) for name, value in keywords.items()}
+        if not _PLAIN.issuperset(map(type, arguments)):  # looking takes a quarter of the time that converting does
+            arguments = tuple(map(int, arguments))
         try:
-            return function(*map(int, arguments), **keywords)
+            return function(*arguments, **keywords)
         except errors.KirigemmError as error:
             name = next(name for kind, name in _NAME_BY_ERROR.items() if isinstance(error, kind))
             raise failure(name, str(error)) from error
