@@ -57,7 +57,10 @@ def config_refusal(config: TritonConfig, kind: Kind, gpu: Gpu) -> str | None:
         return "each side of a block must be from 16 to 1,024"
     if config.num_warps * gpu.warp_size > gpu.max_threads_per_cta:
         return f"a program has at most {gpu.max_threads_per_cta // gpu.warp_size} warps"
-    if (needed := described(config, kind, gpu).smem_bytes) > gpu.smem_per_cta_bytes:
+    needed = described(config, kind, gpu).smem_bytes
+    if gpu.vendor == "amd" and kind.x.bits == 8 and not is_native(kind.x, gpu):
+        needed += 2 * (config.block_m + config.block_n) * config.block_k  # an unaligned tile is widened to fp16 there
+    if needed > gpu.smem_per_cta_bytes:
         return f"it needs {needed:,} bytes of shared memory, and there are {gpu.smem_per_cta_bytes:,}"
     if config.block_m * config.block_n > 4 * _MOST_SUMS * config.num_warps * gpu.warp_size:
         return f"a thread would hold more than {4 * _MOST_SUMS} sums, which takes minutes to compile"

@@ -185,9 +185,10 @@ def _registers(
     staged = sum(each.size_bytes for each in operands if not each.pipelined) / (4 * threads)
     step_bytes = config.block_k * kind.x.bits / 8
     fragments = (rows + columns) / (4 * gpu.warp_size)  # for each byte along k
-    if gpu.vendor == "amd":
-        # A whole step's operands are read before its first multiply.
-        held = 1.1 * fragments * step_bytes + 2 * min(loads, 32) * (config.num_stages > 2)
-    else:
-        held = 0.6 * staged + 0.7 * fragments * min(step_bytes, 64) * (multiplier != "warpgroup")
-    return round(20 + rows * columns / gpu.warp_size + addresses + held)
+    kept = 20 + rows * columns / gpu.warp_size + addresses
+    if gpu.vendor == "nvidia":
+        return round(kept + 0.6 * staged + 0.7 * fragments * min(step_bytes, 64) * (multiplier != "warpgroup"))
+    # A whole step's operands are read before its first multiply, or half of them if that avoids a spill.
+    kept += 2 * min(loads, 32) * (config.num_stages > 2)
+    held, limit = 1.1 * fragments * step_bytes, min(gpu.registers_per_thread, gpu.registers_per_sm // threads)
+    return round(max(min(kept + held, limit), kept + held / 2))
