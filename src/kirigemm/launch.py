@@ -33,6 +33,7 @@ class TritonSource(Source):
     module: str
     arguments: tuple[object, ...]  # each a TritonParameter, a value to compile in, or a tuple of these
     options: tuple[tuple[str, int], ...]  # such as num_warps
+    fallback: "tuple[int, TritonSource] | None" = None  # the most shared memory, and what stands in if it needs more
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The Triton family on a real card."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -10,6 +11,7 @@ import kirigemm as kg
 from kirigemm import dtypes, runtime
 from kirigemm.bind import bind
 from kirigemm.kernels import triton
+from kirigemm.kernels.gemm import packed
 
 pytestmark = pytest.mark.gpu
 pytest.importorskip("triton")
@@ -53,6 +55,19 @@ def test_the_pick_is_right(dtype, m):
     with kg.options(family="triton"):
         y = kg.linear(x, w, out_dtype=torch.float32)
     assert torch.equal(y.double(), x.double() @ w.double().T)
+
+
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_the_fallback_of_small_tiles_is_right(split_k):
+    problem, config = kg.Problem(300, 520, 256), kg.TritonConfig(128, 256, 64, 8, split_k=split_k)
+    steps = triton.launch(packed(problem), config, kg.gpu())
+    x, w, y = _integers(300, 256), _integers(520, 256), _integers(300, 520)
+    workspace = torch.empty(steps.workspace_bytes, dtype=torch.uint8, device="cuda")
+    for launch in steps.launches:
+        source = launch.source.fallback[1] if launch.source.fallback else launch.source
+        addresses = (x.data_ptr(), w.data_ptr(), y.data_ptr(), *[0] * 7, workspace.data_ptr())
+        bind(dataclasses.replace(launch, source=source), 0)(0, *addresses)
+    assert torch.equal(y, (x.float() @ w.float().T).bfloat16())
 
 
 def test_fp32_keeps_every_bit():

@@ -1,5 +1,6 @@
 """The Triton family's menu and launches, and what the real compiler makes of them."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -105,6 +106,15 @@ def test_it_compiles_for_amd_cards(arch, narrow):
             for code, launch in zip(codes, launches, strict=True)
         )
         assert completed(launches[0], codes[0]).smem_bytes == menu.described(config, gemm.problem.kind, gpu).smem_bytes
+
+
+def test_small_tiles_stand_in_for_a_kernel_that_outgrows_shared_memory():
+    pytest.importorskip("triton")
+    (launch,) = triton.launch(packed(kg.Problem(512, 512, 512)), kg.TritonConfig(128, 32, 32), MI300X).launches
+    limit_bytes, fallback = launch.source.fallback
+    tight = dataclasses.replace(launch.source, fallback=(8192, fallback))
+    assert limit_bytes == MI300X.smem_per_cta_bytes
+    assert completed(launch, jit.cubin(tight, "gfx942")).smem_bytes == 64 * 32 * 2
 
 
 def _launch_on_hip():

@@ -26,6 +26,8 @@ def code(source: TritonSource, arch: str) -> bytes:
     _triton()
     function = getattr(importlib.import_module(source.module), source.entry)
     kernel = compiled(function, source.arguments, dict(source.options), arch)
+    if source.fallback and kernel.metadata.shared > source.fallback[0]:
+        return code(source.fallback[1], arch)
     return bytes(kernel.kernel + kernel.metadata.shared.to_bytes(_TRAILER_BYTES, "little"))
 
 

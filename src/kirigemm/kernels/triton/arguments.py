@@ -1,5 +1,6 @@
 """Turns a product and a config into the launches of gemm.py's kernels."""
 
+import dataclasses
 import math
 import struct
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from kirigemm.kernels.gemm import ALIGNMENT_BYTES, Epilogue, Gemm, Slot, View
 from kirigemm.kernels.triton import menu
 from kirigemm.kernels.triton.config import TritonConfig
 from kirigemm.launch import Launch, Pointer, TritonParameter, TritonSource, device_code
+from kirigemm.problem import Problem
 
 WORKSPACE = len(Slot)  # its place among a call's addresses
 MAX_WORKSPACE_BYTES = 2**28  # which also keeps its offsets within 32 bits
@@ -28,6 +30,7 @@ _MAX_JOBS = 2**30
 _MAX_PROGRAMS = 2**21  # HIP counts a grid's threads in 32 bits
 _NEAR_BYTES = 2**31 - 1
 _REDUCE_WARPS, _REDUCE_BLOCK = 4, 512
+_FALLBACK_SIDE = 64
 _PROMOTED_K = 128  # Hopper's FP8 sums move to fp32 this often
 
 
@@ -108,20 +111,36 @@ def launch(gemm: Gemm, config: TritonConfig, gpu: Gpu) -> Steps:
         operands.lines["n"] = max(operands.lines["n"], ALIGNMENT_BYTES // sum_type.size_bytes)
     sizes = [_integer(size, multiple=operands.lines[name]) for name, size in zip("mnk", (m, n, k), strict=True)]
 
-    order = (_integer(steps_per_split), _integer(min(config.group_m, tiles_m)))
-    tile = (config.block_m, config.block_n, config.block_k, k % config.block_k == 0)
-    precision = "tf32" if kind.x is dtypes.TF32 and menu.is_native(kind.x, gpu) else "ieee"
-    promotes = kind.x in dtypes.FP8 and gpu.arch == "sm_90" and not kind.fast_accumulate
-    constants = (*tile, precision, min(config.block_k, _PROMOTED_K) if promotes else None, gpu.chiplets)
     activation = gemm.epilogue.activation.name if gemm.epilogue.activation else None
     finish = (None, None) if partial else (output, activation)
-    arguments = (x, w, partial, *finish, *sizes, *batches, *order, *constants, jobs > most_programs)
-    launches = [_launch("product", arguments, min(jobs, most_programs), config.num_warps, config.num_stages, gpu)]
-    if partial:
-        programs = min(batch * -(-m * n // _REDUCE_BLOCK), most_programs)
-        arguments = (partial, output, activation, *sizes[:2], *batches, _REDUCE_BLOCK)
-        launches.append(_launch("reduce", arguments, programs, _REDUCE_WARPS, 1, gpu))
-    return Steps(tuple(launches), 4 * splits * batch * m * n if partial else 0)
+    order = (_integer(steps_per_split), _integer(min(config.group_m, tiles_m)))
+    arguments: tuple[Any, ...] = (x, w, partial, *finish, *sizes, *batches, *order)
+    source = _product(arguments, problem, config, gpu, loops=jobs > most_programs)
+    threads = config.num_warps * gpu.warp_size
+    product = Launch(source, (min(jobs, most_programs), 1, 1), threads, tuple(_values(arguments)))
+    if not partial:
+        return Steps((product,), 0)
+
+    arguments = (partial, output, activation, *sizes[:2], *batches, _REDUCE_BLOCK)
+    source = _source("reduce", arguments, _REDUCE_WARPS, 1, gpu)
+    programs = min(batch * -(-m * n // _REDUCE_BLOCK), most_programs)
+    reduce = Launch(source, (programs, 1, 1), _REDUCE_WARPS * gpu.warp_size, tuple(_values(arguments)))
+    return Steps((product, reduce), 4 * splits * batch * m * n)
+
+
+def _product(arguments: tuple[Any, ...], problem: Problem, config: TritonConfig, gpu: Gpu, loops: bool) -> TritonSource:
+    kind = problem.kind
+    precision = "tf32" if kind.x is dtypes.TF32 and menu.is_native(kind.x, gpu) else "ieee"
+    promotes = kind.x in dtypes.FP8 and gpu.arch == "sm_90" and not kind.fast_accumulate
+    imprecise_k = min(config.block_k, _PROMOTED_K) if promotes else None
+    rest = (config.block_k, problem.k % config.block_k == 0, precision, imprecise_k, gpu.chiplets)
+    tile = (config.block_m, config.block_n)
+    source = _source("product", (*arguments, *tile, *rest, loops), config.num_warps, config.num_stages, gpu)
+    # With some epilogues Triton passes a whole tile through shared memory, which cannot be foreseen. Small tiles, taken
+    # in turn by the same grid, then do the same work.
+    small = (min(side, _FALLBACK_SIDE) for side in tile)
+    fallback = _source("product", (*arguments, *small, *rest, True), config.num_warps, 1, gpu)
+    return dataclasses.replace(source, fallback=(gpu.smem_per_cta_bytes, fallback))
 
 
 class _Operands:
@@ -185,13 +204,12 @@ def _float(value: float) -> _Argument:
         return _float(math.copysign(math.inf, value))
 
 
-def _launch(entry: str, arguments: tuple[Any, ...], programs: int, warps: int, stages: int, gpu: Gpu) -> Launch:
+def _source(entry: str, arguments: tuple[Any, ...], warps: int, stages: int, gpu: Gpu) -> TritonSource:
     options = {"num_warps": warps, "num_stages": stages}
     if gpu.vendor == "amd":
         options["matrix_instr_nonkdim"] = menu.INSTRUCTION_ROWS
     text, parameters = device_code("triton/gemm.py"), _parameters(arguments)
-    source = TritonSource(entry, text, module=_MODULE, arguments=parameters, options=tuple(options.items()))
-    return Launch(source, (programs, 1, 1), warps * gpu.warp_size, tuple(_values(arguments)))
+    return TritonSource(entry, text, module=_MODULE, arguments=parameters, options=tuple(options.items()))
 
 
 def _parameters(tree: Any) -> Any:
