@@ -94,7 +94,9 @@ def _depths(block_m: int, block_n: int, kind: Kind, gpu: Gpu) -> list[TritonConf
         # AMD's loads pass through registers, so more stages gain little there.
         for stages in (2,) if gpu.vendor == "amd" else (4, 3):
             config = TritonConfig(block_m, block_n, step_bytes // kind.x.size_bytes, warps, stages)
-            fits = outputs <= _MOST_SUMS * warps * gpu.warp_size and not config_refusal(config, kind, gpu)
+            # On gfx950, Triton 3.8 keeps one buffer more than 3.6 does.
+            roomier = dataclasses.replace(config, num_stages=stages + (gpu.arch == "gfx950"))
+            fits = outputs <= _MOST_SUMS * warps * gpu.warp_size and not config_refusal(roomier, kind, gpu)
             if fits and described(config, kind, gpu).registers <= min(gpu.registers_per_thread, 256) * 1.1:
                 found.append(config)
                 break
