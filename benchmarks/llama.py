@@ -53,6 +53,12 @@ def prefill(model: torch.nn.Module) -> Step:
     return lambda model: model(tokens, use_cache=False, logits_to_keep=1).logits
 
 
+def within(mode: Callable[[Step], Step], model: torch.nn.Module) -> Step:
+    """So few tokens that the host's time is all that counts."""
+    tokens = torch.randint(model.config.vocab_size, (1, 16), device=model.device)
+    return mode(lambda model: model(tokens, use_cache=False).logits)
+
+
 def decode(model: torch.nn.Module, batch: int, cache_tokens: int) -> Step:
     """A step attends to the whole cache under a mask, so its cost does not depend on how full that is."""
     cache = StaticCache(model.config, max_cache_len=cache_tokens)
@@ -83,6 +89,11 @@ def show(case: str, **figures: float) -> None:
     print(json.dumps({"case": case} | {name: round(value, 4) for name, value in figures.items()}), flush=True)
 
 
+def show_gains(case: str, times_us: dict[str, float]) -> None:
+    gains = {name: times_us["cublas"] / times_us[name] for name in ("dense", "2:4")}
+    show(case, cublas_ms=times_us["cublas"] / 1000, **gains)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -92,10 +103,10 @@ def main() -> None:
     steps = {f"prefill of {PREFILL_TOKENS}": prefill(model)}
     steps |= {f"decode at batch {batch}, cache of {length}": decode(model, batch, length) for batch, length in DECODES}
     for case, step in steps.items():
-        for mode, measure in (("eager", eager_us), ("graph", graph_us)):
-            times_us = measure(models, step)
-            gains = {name: times_us["cublas"] / times_us[name] for name in ("dense", "2:4")}
-            show(f"{case}, {mode}", cublas_ms=times_us["cublas"] / 1000, **gains)
+        show_gains(f"{case}, eager", eager_us(models, step))
+        show_gains(f"{case}, graph", graph_us(models, step))
+    for case, mode in (("autocast", torch.autocast("cuda", torch.bfloat16)), ("autograd", torch.enable_grad())):
+        show_gains(f"16 tokens under {case}, eager", eager_us(models, within(mode, model)))
 
 
 if __name__ == "__main__":

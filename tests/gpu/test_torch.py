@@ -70,6 +70,18 @@ def test_autocast_and_cuda_graphs_by_hand_and_from_the_compiler():
             assert torch.equal(compiled(x), y)
 
 
+def test_autocast_casts_a_parameter_once_for_a_block():
+    layer, x = nn.Linear(1024, 1024, device="cuda"), torch.ones(4, 1024, device="cuda")
+    kgt.accelerate(layer)
+    with torch.autocast("cuda", torch.bfloat16):
+        y = layer(x)
+        start_bytes = torch.cuda.memory_allocated()
+        y = y + layer(x.requires_grad_())  # which saves the cast weight
+        assert torch.cuda.memory_allocated() - start_bytes < layer.weight.nbytes // 4
+    y.sum().backward()
+    assert (layer.weight.grad == 8).all()
+
+
 def test_float32_follows_torchs_setting_for_tf32(monkeypatch):
     layer, x = nn.Linear(64, 64, bias=False, device="cuda"), torch.full((4, 64), 2049.0, device="cuda")
     layer.weight.data.copy_(torch.eye(64))

@@ -123,7 +123,11 @@ def test_shared_layers_and_untied_heads_come_back_as_they_were_saved(tmp_path):
 
 
 IN_A_NEW_PROCESS = """
-import sys, torch, kirigemm.torch as kgt
+import sys, torch, kirigemm as kg
+compiled = torch.compile(lambda x: kg.linear(x, x), fullgraph=True, backend="eager")  # before any operator is loaded
+assert compiled(torch.ones(2, 8)).tolist() == [[8, 8], [8, 8]]
+
+import kirigemm.torch as kgt
 from support import models
 with kgt.empty_weights():
     model = models.Tied()
@@ -150,6 +154,15 @@ def test_a_sharded_folder_from_save_pretrained_loads_without_dense_weights(build
         empty = type(sparse)(sparse.config)
     assert all(parameter.is_meta for parameter in empty.parameters())
     assert torch.equal(logits(kgt.load(empty, tmp_path).eval()), logits(sparse))
+
+
+def test_the_manuals_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"model": models.llama(), "batches": [models.tokens()]}
+    for example in models.EXAMPLES[:2]:
+        exec(example, names)
+    assert repr(names["report"]) == "<Report: 14 sparse, 2 left; by sparsegpt>"
+    assert distance(logits(names["loaded"]), logits(names["model"])) < 1e-5
 
 
 def test_buffers_that_no_state_would_fill_are_refused():

@@ -1,8 +1,5 @@
 """`kirigemm.linear` and `kirigemm.matmul` under autograd, autocast and the compiler."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -127,15 +124,6 @@ def test_every_keyword_compiles():
     torch.testing.assert_close(compiled(X, W, SPARSE, outs[0]), function(X, W, SPARSE, outs[1]), rtol=0, atol=0)
     assert torch.equal(*outs)
     assert f"'tile_m', {config.tile_m}" in graphs[0].code
-
-
-def test_a_first_call_may_be_a_compiled_one():
-    script = """
-import torch, kirigemm as kg
-compiled = torch.compile(lambda x: kg.linear(x, x), fullgraph=True, backend="eager")
-assert compiled(torch.ones(2, 8)).tolist() == [[8, 8], [8, 8]]
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_tracers_see_the_product():

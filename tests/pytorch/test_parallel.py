@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import models
-from support.models import distance, sparsified
+from support.models import distance, logits, sparsified
 from torch import nn
 
 import kirigemm.torch as kgt
@@ -34,7 +35,6 @@ def check_an_mlp(whole, plan, tolerance):
     assert max(map(distance, results_and_gradients(copy.deepcopy(part), x), expected)) < tolerance
     with torch.inference_mode():
         assert distance(part(x), y) < tolerance
-    return part, x, expected
 
 
 def check_refusals():
@@ -53,22 +53,35 @@ def check_refusals():
         kgt.shard(model, {"0": "column_gather"})
 
 
-def main(rank, store):
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), world_size=2, rank=rank)
+def check_the_manuals_llama(whole):
+    part = copy.deepcopy(whole)
+    exec(models.EXAMPLES[2], {"kgt": kgt, "model": part})
+    assert [layer.mlp.down_proj.in_features for layer in part.model.layers] == [36, 36]
+    assert distance(logits(part), logits(whole)) < 1e-2
+
+
+def main(store):
+    """It forks after the slow imports."""
+    torch.set_num_threads(1)
+    llama, _ = sparsified(models.llama(), exclude="*.1.*")
+    child = os.fork()
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=int(child == 0))
     for plan in PLANS:
         check_an_mlp(models.mlp(), plan, 1e-5)
         check_an_mlp(sparsified(models.mlp())[0], plan, 1e-2)
+    check_the_manuals_llama(llama)
     check_refusals()
     dist.destroy_process_group()
+    assert child == 0 or os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
 
 
 @pytest.mark.timeout(300)
 def test_dense_and_compressed_layers_in_two_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    script = "import sys; from pytorch.test_parallel import main; main(int(sys.argv[1]), sys.argv[2])"
-    commands = ([sys.executable, "-c", script, rank, tmp_path / "store"] for rank in "01")
-    processes = [subprocess.Popen(command, cwd=Path(__file__).parents[1]) for command in commands]
-    assert [process.wait() for process in processes] == [0, 0]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    script = "import sys; from pytorch.test_parallel import main; main(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", script, tmp_path / "store"], check=True, cwd=Path(__file__).parents[1])
 
 
 def test_a_process_group_is_needed():

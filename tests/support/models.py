@@ -1,6 +1,8 @@
 """Small models with random weights, and what the tests of kirigemm.torch ask of them."""
 
 import copy
+import re
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ import kirigemm.torch as kgt
 from kirigemm.torch._layers import set_weight
 
 VOCABULARY = 100
+EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/torch.md").read_text(), re.DOTALL)
 
 
 def gpt2():

@@ -71,8 +71,15 @@ def _autocast(call: Call) -> Call:
     if dtype is None or not all(each in _FLOATS for each in types):
         return call
     common = types[0] if isinstance(call.a, SparseMatrix) else types[1] if isinstance(call.b, SparseMatrix) else dtype
-    a, b = (operand.to(common) if isinstance(operand, Tensor) else operand for operand in call[:2])
+    a, b = (_cast(operand, common) if isinstance(operand, Tensor) else operand for operand in call[:2])
     return Call(a, b, *call[2:])._replace(out_dtype=dtype if call.out_dtype is None else call.out_dtype)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    # Autocast keeps its copy of a parameter until the block ends. An einsum that does nothing is the way to ask for it.
+    if tensor.dtype is torch.float32 and type(tensor) is torch.nn.Parameter and dtype is autocast_type(tensor):
+        tensor = torch.einsum("...->...", tensor)
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def _is_recorded(tensors: list[Tensor]) -> bool:

@@ -10,7 +10,7 @@ class Conv1D(pytorch_utils.Conv1D):
     """GPT-2's linear layer, on kirigemm's dense kernels. They read its [input, output] weight in place."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return dense_product(x, self.weight.t(), self.bias)
+        return dense_product(x, self.weight, self.bias, transposed=True)
 
     def __repr__(self) -> str:
         return f"kirigemm.{super().__repr__()}"

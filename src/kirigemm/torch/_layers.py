@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from kirigemm import operators, sparse
 from kirigemm.dtypes import as_dtype
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError
-from kirigemm.ops import linear
+from kirigemm.ops import linear, matmul
 from kirigemm.torch import _format
 from kirigemm.torch._format import STORED_TYPES
 
@@ -27,15 +27,15 @@ class Linear(nn.Linear):
         return dense_product(input, self.weight, self.bias)
 
 
-def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
     """`F.linear`. What kirigemm does not run, the layer still must, as it did before it was converted."""
     tf32 = x.dtype is torch.float32 and x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     try:
-        y: Tensor = linear(x, weight, bias=bias, tf32=tf32)
+        y: Tensor = (matmul if transposed else linear)(x, weight, bias=bias, tf32=tf32)
     except UnsupportedError as error:
         if not torch.compiler.is_compiling():
             warnings.warn(f"A layer is running on torch's own product. {error}", stacklevel=1)
-        return nn.functional.linear(x, weight, bias)
+        return nn.functional.linear(x, weight.t() if transposed else weight, bias)
     return y
 
 
