@@ -1,6 +1,6 @@
 """What kirigemm expects of random Triton configs, against what Triton's compiler makes of them. Needs no GPU.
 
-python benchmarks/triton_resources.py [--configs 150] [ARCH ...]
+python benchmarks/triton_resources.py [--configs 100] [ARCH ...]
 """
 
 import argparse
@@ -59,7 +59,7 @@ def report(gpu, count):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("archs", nargs="*", default=["sm_80", "sm_89", "sm_90", "gfx942"])
-    parser.add_argument("--configs", type=int, default=150)
+    parser.add_argument("--configs", type=int, default=100)
     arguments = parser.parse_args()
     print("         configs cannot launch  wrongly dropped  wrongly kept     smem exact register error   spills right")
     for arch in arguments.archs:

@@ -26,7 +26,7 @@ def _pretend(truth, setattr=setattr):
         return {choice.config: choice.latency_us for choice in kg.rank(problem, truth, top=12, family=family)}
 
     setattr(calibration, "_time", timer)
-    setattr(calibration, "_MOST_PROBLEMS", calibration.LEAST_PROBLEMS)
+    setattr(calibration, "_PROBLEMS_PER_SECOND", 0)
     setattr(calibration, "_HOPPER_ROUNDS", 3)
     setattr(calibration, "_compile", lambda *arguments: None)
 
@@ -61,9 +61,9 @@ def test_a_fit_that_is_no_better_is_dropped(monkeypatch):
 
 def test_timing_stops_at_the_deadline_but_not_before_there_is_enough(monkeypatch):
     _pretend(gpu := kg.gpu("mi300x"), monkeypatch.setattr)
-    monkeypatch.setattr(calibration, "_MOST_PROBLEMS", 100)
+    monkeypatch.setattr(calibration, "_PROBLEMS_PER_SECOND", 1e8)
     monkeypatch.setattr(calibration, "_fit", lambda times, gpu, family: gpu)
-    assert calibration.calibrate(gpu, 0, "triton", 0, lambda *_: None).problems == calibration.LEAST_PROBLEMS
+    assert calibration.calibrate(gpu, 0, "triton", 1e-6, lambda *_: None).problems == calibration.LEAST_PROBLEMS
 
 
 def test_a_broken_timer_is_not_fitted_to(monkeypatch):

@@ -21,12 +21,12 @@ Times = dict[Problem, dict[Any, float]]  # microseconds, by config
 Progress = Callable[[str, float], object]  # is told the stage, and the share of it that is done
 
 LEAST_PROBLEMS = 24
-_MOST_PROBLEMS = 240
+_PROBLEMS_PER_SECOND = 2.5  # at most, since the fit takes longer with each
 _LONGEST_US = 600  # by the roofline, which also bounds the operands' memory
 _MOST_BYTES = 2**29
 _TIMING_SHARE = 0.75  # of the time allowed; the rest is the fit's
 _HELD_OUT_EVERY = 3
-_HOPPER_ROUNDS = 8
+_HOPPER_ROUNDS = 6
 _ERROR_WEIGHT = 0.2  # a wrong prediction matters less than a slow pick
 
 
@@ -57,7 +57,8 @@ class Calibration(NamedTuple):
 def calibrate(gpu: Gpu, device: int, family: str, seconds: float, progress: Progress) -> Calibration:
     """Starts from `gpu`, and keeps its constants unless others do better on problems that the fit did not see."""
     deadline = time.monotonic() + _TIMING_SHARE * seconds
-    problems = list(itertools.islice(_problems(gpu, family), _MOST_PROBLEMS))
+    most = max(int(_PROBLEMS_PER_SECOND * seconds), LEAST_PROBLEMS)
+    problems = list(itertools.islice(_problems(gpu, family), most))
     _compile(problems, gpu, family, progress)
 
     times: Times = {}
@@ -88,7 +89,7 @@ def calibrate(gpu: Gpu, device: int, family: str, seconds: float, progress: Prog
 def _problems(gpu: Gpu, family: str) -> Iterator[Problem]:
     """In bf16, with k in whole steps so that each config needs one kernel. Hopper's family has a 2:4 model too."""
     shapes = ((m, -(-n // 64) * 64, -(-k // 256) * 256) for m, n, k in suite.random_shapes(seed=2))
-    seen = set()
+    seen: set[tuple[int, int]] = set()
     for m, n, k in shapes:
         problem = Problem(m, n, k, sparse=family == "hopper" and len(seen) % 4 == 3)
         if (
