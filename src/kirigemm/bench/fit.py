@@ -63,11 +63,12 @@ class _Objective:
         rows = [model_for(gpu, kind, shape).prices(shape).latency_us[timed] for shape, kind, timed in self.problems]
         predicted = np.log(np.concatenate(rows, dtype=np.float64))
         error = predicted - self.measured
-        level = np.add.reduceat(self.weight * error, self.firsts)
-        order = (error - level[self.owner]) * np.sqrt(self.weight)
+        order = (error - np.add.reduceat(self.weight * error, self.firsts)[self.owner]) * np.sqrt(self.weight)
         chance = self._shares(
             np.exp((np.minimum.reduceat(predicted, self.firsts)[self.owner] - predicted) / _TEMPERATURE)
         )
+        # That of the pick, which is likelier than the others to have been predicted too short.
+        level = np.add.reduceat(chance * error, self.firsts)
         regret = np.sqrt(np.add.reduceat(chance * (1 - self.quality), self.firsts) + 0.003)  # kept off sqrt's cusp
         return np.concatenate(
             [order, _LEVEL_WEIGHT * level, _REGRET_WEIGHT * regret, _PRIOR_WEIGHT * (logs - self.start)]
