@@ -1,9 +1,6 @@
 """Every config of the Hopper kernel, forced: a rarely chosen one must be as right as a favourite."""
 
 import dataclasses
-import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -13,6 +10,7 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
 
 from support import hopper_cases as cases  # noqa: E402
+from support import sanitizer  # noqa: E402
 
 either_sparsity = pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
 
@@ -102,11 +100,6 @@ def test_a_kernel_that_starts_early_reads_the_weights_that_the_last_one_wrote():
 # racecheck takes a good part of a second over each launch, so it gets a sample of the configs.
 @pytest.mark.parametrize(("tool", "stride"), [("memcheck", 1), ("synccheck", 1), ("racecheck", 13)])
 def test_compute_sanitizer_finds_nothing(tool, stride):
-    sanitizer = shutil.which("compute-sanitizer") or pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     for sparse in (False, True):
         cases.compile_menu(sparse, "bf16")
-    options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=kirigemm_", "--print-limit=10"]
-    command = [sanitizer, *options, sys.executable, cases.__file__, str(stride)]
-    run = subprocess.run(command, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout[:6000] + run.stderr[-2000:]
-    assert run.stdout.count("configs ran") == 2
+    assert sanitizer.output_if_clean(tool, cases.__file__, stride).count("configs ran") == 2

@@ -7,7 +7,7 @@ import kirigemm as kg
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
 
-from support import hopper_cases, hopper_kinds  # noqa: E402
+from support import hopper_cases, hopper_kinds, sanitizer  # noqa: E402
 
 either_sparsity = pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
 
@@ -73,3 +73,8 @@ def test_every_config_without_a_split_gives_the_same_bits(sparse, dtype):
     w, _ = compressed_if(sparse, w)
     first, *others = (kg.linear(x, w, config=config) for config in case.configs(300, 520) if config.split_k == 1)
     assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize(("tool", "stride"), [("memcheck", 7), ("synccheck", 7), ("racecheck", 101)])
+def test_compute_sanitizer_finds_nothing(tool, stride):
+    assert "configs ran" in sanitizer.output_if_clean(tool, hopper_kinds.__file__, stride)

@@ -46,6 +46,13 @@ def test_picks_and_predictions_on_shapes_that_were_not_fitted(group):
     assert result.median_error <= 0.08
 
 
+def test_picks_and_predictions_in_other_types_layouts_and_batches():
+    result = score.score(committed("test"), score.timed_gpu(committed("test")), "Other kinds")
+    assert result.problems >= 60
+    assert result.mean_quality >= 0.96
+    assert result.median_error <= 0.08
+
+
 def test_the_fit_mends_wrong_constants():
     measured, gpu = sample(40), score.timed_gpu(committed("fit"))
     constants = dataclasses.replace(gpu.constants, clock_mhz=900.0, dram_speed=0.5, launch_us=3.0)
