@@ -46,10 +46,10 @@ def problems() -> Iterator[tuple[str, Problem]]:
 
 
 def launches(problem: Problem, gpu: Gpu, every: bool) -> dict[Any, Any]:
-    """The model's pick comes first. Tiles far too tall or too short for m are left out."""
+    """The model's pick comes first. A sweep leaves out tiles that are far too tall or short, and the longest m."""
     m, n, k, kind = problem.m, problem.n, problem.k, problem.kind
     configs = [kg.select(problem, gpu, family="portable").config]
-    if every:
+    if every and m <= 4096:
         offered = portable.candidates(kind, gpu, Limits())
         configs += [config for config in offered if min(m / 8, 64) <= config.tile_m <= max(2 * m, 16)]
     x = View(kind.x, (k, 1) if kind.x_is_k_major else (1, m))
@@ -95,10 +95,10 @@ def measure(problem: Problem, by_config: dict[Any, Any]) -> tuple[float, dict[An
         return call
 
     contenders = {config: contender(launch) for config, launch in by_config.items()}
-    times_us = screening.screened(contenders, len(weights))
     pick = next(iter(contenders))
     pair = {"cublas": lambda copy: cublas(dense[copy % len(dense)]), "pick": contenders[pick]}
-    pair_us = timing.compare(pair, timing.MAX_CALLS, times_us[pick], turns=5)
+    pair_us = timing.compare(pair, timing.MAX_CALLS, max(problem.flops / 4e8, w.nbytes / 4e6), turns=5)
+    times_us = screening.screened(contenders, len(weights)) if len(contenders) > 1 else {pick: pair_us["pick"]}
     return pair_us["cublas"] / pair_us["pick"], times_us
 
 

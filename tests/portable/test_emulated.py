@@ -45,7 +45,7 @@ def test_is_exact_over_every_edge(card, kind, gpu, config, index):
 
 @pytest.mark.parametrize(("problem", "batch", "terms"), list(fused_cases()), ids=lambda each: str(each)[:40])
 def test_epilogues_and_batches(card, problem, batch, terms):
-    config = kg.PortableConfig(tile_m=32, tile_n=64, stages=2, grid=5)
+    config = kg.PortableConfig(tile_m=16, tile_n=32, stages=2, grid=5)
     for out in OUT_LAYOUTS[:3]:
         case = Case(problem, out, batch, **terms)
         assert case.is_close(case.emulate(card, config, H200)), out

@@ -49,9 +49,9 @@ INLINE void multiply_tile(const Params& p, const char* a, const char* b, Corner 
         end_step();
     }
 
-    // Copies are spread among the multiplies. With two stages they are needed next, and keep to the first half. Among
-    // fp32's, they would make the compiler hoist reads until it runs out of registers.
-    constexpr u32 SLICES = !TENSOR_CORES ? 1 : STAGES > 2 ? PARTS : PARTS / 2;
+    // Copies are spread among the multiplies, or their first half if the next step needs them. A sparse step is too
+    // short to gain by that, and in fp32 it makes the compiler hoist reads until it runs out of registers.
+    constexpr u32 SLICES = SPARSE || !TENSOR_CORES ? 1 : STAGES > 2 ? PARTS : PARTS / 2;
     Fragments fragments;
     u32 reading = 0, filling = (STAGES - 1) * STAGE_BYTES;
 #pragma unroll 1

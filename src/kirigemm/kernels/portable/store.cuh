@@ -41,7 +41,8 @@ template <u32 RUN>
 INLINE void store_round(const Params& p, const Epilogue& epilogue, const TileTables& tables, OutputElement* out,
                         Corner corner, u32 first_b, u32 thread) {
     static_assert(THREADS >= TILE_A && THREADS >= WARP_B);
-    constexpr u32 AT_ONCE = LESSER<CEIL_DIV<TILE_A * WARP_B, THREADS * RUN>, 4>;
+    // fp32 has no registers to spare, and its stores are a small part of its time.
+    constexpr u32 AT_ONCE = LESSER<CEIL_DIV<TILE_A * WARP_B, THREADS * RUN>, TENSOR_CORES ? 4 : 1>;
     const bool a_is_inner = p.a_is_inner;
     const u32 inner = thread * RUN % TILE_A * a_is_inner + thread * RUN % WARP_B * !a_is_inner;
     const u32 first_line = a_is_inner ? thread * RUN / TILE_A : thread * RUN / WARP_B;

@@ -15,41 +15,41 @@ _THREAD_REGISTERS = 255
 _SPARE_REGISTERS = 56  # for addresses, counters and the epilogue
 
 # (tile_m, tile_n, split_k): a warp's rows of x and of w.
+# Small warp tiles read shared memory too often, so a small tile splits k among its warps rather than its area.
 _TENSOR_CORE_MENU = {
     (8, 16, 4): (8, 16),
-    (8, 32, 4): (8, 16),
+    (8, 32, 4): (8, 32),
     (16, 16, 4): (16, 16),
-    (16, 32, 4): (16, 16),
+    (16, 32, 4): (16, 32),
+    (16, 32, 8): (16, 32),
     (16, 64, 2): (16, 16),
-    (32, 32, 4): (32, 16),
+    (32, 32, 4): (32, 32),
     (32, 64, 2): (32, 32),
-    (64, 32, 2): (32, 32),
-    (64, 64, 2): (32, 32),
+    (64, 32, 4): (64, 32),
+    (64, 64, 2): (64, 32),
+    (64, 128, 2): (64, 64),
     (16, 32, 1): (16, 16),
     (16, 64, 1): (16, 16),
-    (32, 64, 1): (16, 32),
     (32, 128, 1): (32, 32),
     (64, 64, 1): (32, 32),
     (64, 128, 1): (32, 64),
     (128, 64, 1): (64, 32),
     (128, 128, 1): (64, 64),
     (128, 256, 1): (64, 64),
-    (256, 128, 1): (64, 64),
 }
-# Promoting or widening takes the registers that the largest warp tile leaves.
-_FP8_MENU = {key: warp for key, warp in _TENSOR_CORE_MENU.items() if warp != (64, 64)} | {(128, 128, 1): (32, 64)}
+# To promote or widen takes registers, so a warp has fewer sums.
+_FP8_MENU = {key: (min(m, 32), n) for key, (m, n) in _TENSOR_CORE_MENU.items() if key != (128, 256, 1)}
 _FP32_MENU = {
     (8, 32, 8): (8, 32),
     (16, 32, 8): (16, 32),
     (32, 32, 8): (32, 32),
     (32, 64, 4): (32, 64),
     (64, 64, 4): (32, 64),
+    (64, 128, 2): (32, 64),
     (16, 32, 1): (8, 32),
     (32, 64, 1): (16, 32),
-    (64, 64, 1): (32, 32),
     (64, 128, 1): (32, 64),
-    (128, 128, 1): (64, 64),
-    (128, 256, 1): (64, 64),
+    (128, 128, 1): (32, 64),
 }
 
 
@@ -69,7 +69,7 @@ class Tile:
     @property
     def transposes(self) -> bool:
         """A k-major operand is turned as it is copied. fma.cuh says why."""
-        return not self.tensor_cores and self.split_k == 1 and self.m >= 64
+        return not self.tensor_cores and self.m * self.n >= 64 * 128
 
     @property
     def warps(self) -> int:
@@ -117,8 +117,10 @@ class Tile:
     @property
     def registers(self) -> int:
         """What a thread needs: its sums, and two parts of k. FP8 takes about another, to widen or promote."""
+        if self.transposes:
+            return 128  # enough, and lets an SM hold the 16 warps that hide a read's latency
         if not self.tensor_cores:
-            part = (self.warp_n // 8 + self.warp_m // 4) * (1 if self.transposes else 4)
+            part = self.warp_n // 2 + self.warp_m
         elif self.kind.sparse:
             part = self.warp_n // 16 * 5 + self.warp_m // 2
         else:
@@ -128,8 +130,8 @@ class Tile:
 
     @property
     def ctas_per_sm(self) -> int:
-        """As far as registers go. The compiler is held to it."""
-        return min(_SM_REGISTERS // (self.threads * self.registers), 512 // self.threads if not self.tensor_cores else 2)
+        """That the compiler must leave registers for. To ask for more than are used would only risk spills."""
+        return min(_SM_REGISTERS // (self.threads * self.registers), 4 if self.transposes else 2)
 
 
 @functools.cache
