@@ -85,7 +85,7 @@ def _fold_into_m(shaped: Shaped, dim: int) -> Shaped | None:
     m, size = shaped.m, shaped.batch_shape[dim]
     if shaped.views[Slot.W].batch_strides[dim] or m * size > MAX_SIZE:
         return None
-    views = {}
+    views: Views = {}
     for slot, view in shaped.views.items():
         stride = view.batch_strides[dim]
         if slot is Slot.W:

@@ -36,7 +36,7 @@ def of_problem(
     w_strides = (0, 0) if kind.sparse else (k, 1) if kind.w_is_k_major else (1, n)
     out = View(kind.out, (n, 1), (m * n,))
     bias = View(kind.out, (0, 1), (0,)) if biased else None
-    epilogue = Epilogue(scaled, bias=bias, c=c and out._replace(dtype=c), activation=activation)
+    epilogue = Epilogue(scaled, bias=bias, c=out._replace(dtype=c) if c else None, activation=activation)
     found: set[Source] = set()
     for aligned in (True, False):
         x = View(kind.x, (k, 1) if kind.x_is_k_major else (1, m), (m * k,), aligned)

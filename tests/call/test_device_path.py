@@ -115,7 +115,7 @@ def plans_compute_and_check_their_arguments():
         ({"w": LAYOUTS["shifted"](w)}, "w was .* on a 16-byte boundary, but is .* off a"),
         ({"bias": None}, "bias was .*, but is absent"),
         ({"alpha": None}, "alpha was a number, but is absent"),
-        ({"out": y.half()}, "out was absent"),
+        ({"out": y.new_empty(40, 15).T}, "out was absent"),
         ({"scale_a": y[0, 0]}, "scale_a was absent"),
     ):
         given = {"x": x, "w": w, "bias": bias, "alpha": 1} | arguments

@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import call_cases, fault_cases, mixes
 from support.call_cases import LAYOUTS, Foreign, assert_product, integers
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import kirigemm as kg
 from kirigemm import reference
@@ -45,6 +46,12 @@ def test_scales_may_be_shaped_after_their_own_operands():
     assert torch.equal(kg.matmul(x.view(6, 8), w.T, scale_a=rows, scale_b=columns[None]), wanted.view(6, 6))
     assert torch.equal(kg.linear(x[0, 1], w, scale_a=rows[1:2, None], scale_b=columns[:, None]), wanted[0, 1])
     assert torch.equal(kg.linear(x, w[0], scale_a=rows, scale_b=np.float32(1)), wanted[..., 0])
+
+
+def test_a_tracer_records_a_plans_call():
+    x, w = integers(3, 8), integers(5, 8)
+    plan = kg.plan(kg.linear, x, w)
+    assert_product(make_fx(lambda x: plan(x, w))(x)(-x), -x, w)
 
 
 def test_a_bias_may_be_a_whole_matrix():

@@ -63,8 +63,9 @@ def test_scratch_is_at_most_a_copy_and_graphs_leak_none():
     gc.collect()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    assert_product(kg.linear(batch, w, out=out), batch, w)
+    kg.linear(batch, w, out=out)
     assert 0 < torch.cuda.max_memory_allocated() - before <= (64 + 96) * 1024 * 2
+    assert_product(out, batch, w)
     with torch.cuda.stream(torch.cuda.Stream()):
         levels = []
         for _ in range(100):

@@ -198,9 +198,10 @@ class Mix:
         scale = values.get("scale_a", 1) * values.get("scale_b", 1) * values.get("alpha", 1)
         added = [values.get("bias", 0), values.get("beta", 1) * values.get("c", 0)]
         exact = self._sums * scale + sum(added)
-        # Hopper's tensor cores keep about 14 bits of an FP8 sum, and TF32 rounds each factor to 11.
-        is_coarse = kind.x in (E4M3, E5M2) or (kind.x is torch.float32 and (kind.quick or kind.sparse))
-        slack = (0 if kind.x is torch.int8 else 2**-10 if is_coarse else 2**-19) * self._magnitudes * abs(scale)
+        # Hopper's tensor cores keep about 14 bits of an FP8 sum, and TF32 may truncate each factor to 11.
+        in_tf32 = kind.x is torch.float32 and (kind.quick or kind.sparse)
+        error = 2**-9 if in_tf32 else {torch.int8: 0, E4M3: 2**-10, E5M2: 2**-10}.get(kind.x, 2**-19)
+        slack = error * self._magnitudes * abs(scale)
         slack = slack + 2**-21 * (abs(self._sums * scale) + sum(map(abs, added)))
         function = self.keywords.get("activation", "identity")
         function = kg.Activation(function) if isinstance(function, str) else function

@@ -17,6 +17,10 @@ static struct {
 } gridDim, blockIdx, threadIdx;
 static ucontext_t scheduler, *running;
 static void __syncthreads() { swapcontext(running, &scheduler); }
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+static void __stwb(uint4* to, uint4 value) { *to = value; }
 static unsigned __funnelshift_r(unsigned low, unsigned high, unsigned bits) {
   return (low | static_cast<unsigned long long>(high) << 32) >> bits;
 }

@@ -12,10 +12,11 @@ from kirigemm.launch import Launch, Pointer, Source, device_code
 from kirigemm.problem import MAX_SIZE
 
 COPIES_PER_LAUNCH = 2
-_THREADS = 256
+_THREADS_LOG2 = 8
+_THREADS = 1 << _THREADS_LOG2
 _PIECES_EACH = 4
 _PIECE_BYTES = 16
-_SQUARE_BYTES = 128
+_TRANSPOSED_TILE = (8, 128)  # pieces down, and elements across
 _MAX_TILES = 2**31 - 1
 _TILE_PIECES_LOG2 = (_THREADS * _PIECES_EACH).bit_length() - 1
 _USUAL_WIDTH_LOG2 = 5  # a warp to a row; a wider tile would leave more threads idle at a row's end
@@ -67,7 +68,7 @@ def source(element_bytes: int) -> Source:
         f"#if __CUDA_ARCH__ >= 900\n{device_code('ptx.cuh')}\n#endif",
         "#ifndef INLINE\n#define INLINE __device__ __forceinline__\n#endif",
         f"using Element = unsigned {({1: 'char', 2: 'short', 4: 'int'})[element_bytes]};",
-        f"constexpr u32 THREADS = {_THREADS}, PIECES_EACH = {_PIECES_EACH};",
+        f"constexpr u32 THREADS = {_THREADS}, THREADS_LOG2 = {_THREADS_LOG2}, PIECES_EACH = {_PIECES_EACH};",
         _COPY.declaration,
         _COPIES.declaration,
         device_code("staging/copy.cu"),
@@ -94,9 +95,10 @@ def _packed(copy: Copy, element_bytes: int) -> tuple[bytes, int]:
 
     # As wide as a row, up to the usual width, and wider still if there are too few rows to fill the tile.
     widest_log2 = max(_USUAL_WIDTH_LOG2, _TILE_PIECES_LOG2 - (rows.size - 1).bit_length())
-    width_log2 = min(((target_columns - 1) // piece).bit_length(), widest_log2)
-    square = _SQUARE_BYTES // element_bytes
-    height, width = (square, square) if nearer else (1 << _TILE_PIECES_LOG2 - width_log2, piece << width_log2)
+    width_log2 = min(((target_columns - 1) // piece).bit_length(), widest_log2, _THREADS_LOG2)
+    height, width = 1 << _TILE_PIECES_LOG2 - width_log2, piece << width_log2
+    if nearer:
+        height, width = _TRANSPOSED_TILE[0] * piece, _TRANSPOSED_TILE[1]
     tiles_down, tiles_across = -(-rows.size // height), -(-target_columns // width)
     tiles = tiles_down * tiles_across * math.prod(dim.size for dim in batches)
     if tiles > _MAX_TILES // COPIES_PER_LAUNCH:
