@@ -5,6 +5,7 @@ python benchmarks/llama.py    # needs transformers, and a GPU with 60 GB
 
 import argparse
 import copy
+import itertools
 import json
 import statistics
 import time
@@ -20,16 +21,25 @@ from kirigemm.bench import timing
 SHAPES = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
 PREFILL_TOKENS = 2048
-DECODES = ((1, 256), (16, 256), (1, 2048), (16, 2048))  # the batch, and the length of the static cache
-TURNS = 7
+DECODES = ((1, 256), (16, 256), (16, 2048))  # the batch, and the length of the static cache
+EAGER_TURNS, GRAPH_TURNS = 7, 21
 
 Step = Callable[[torch.nn.Module], torch.Tensor]
 
 
+def attention(module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask, **keywords):
+    """Under a mask, the stock attention copies the cache for each head of a group. `grouped` spares it that."""
+    if not keywords.get("grouped"):
+        return sdpa_attention_forward(module, query, key, value, mask, **keywords)
+    batch, heads, _, size = query.shape
+    as_rows = query.reshape(batch, key.shape[1], -1, size)  # a group's heads stand in for tokens
+    result = torch.nn.functional.scaled_dot_product_attention(as_rows, key, value, mask)
+    return result.reshape(batch, 1, heads, size), None
+
+
 def build(layers: int, device: str) -> torch.nn.Module:
-    # The stock attention, under a name that has no mask builder. In a graph that builder would give a prefill an
-    # explicit mask, and so take FlashAttention away from every contender.
-    AttentionInterface.register("sdpa_as_given", sdpa_attention_forward)
+    # This name has no mask builder, which in a graph would give a prefill a mask and so cost it FlashAttention.
+    AttentionInterface.register("sdpa_as_given", attention)
     config = LlamaConfig(**SHAPES, **HEADS, num_hidden_layers=layers)
     with torch.device(device):
         model = LlamaForCausalLM._from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa_as_given")
@@ -59,18 +69,19 @@ def within(mode: Callable[[Step], Step], model: torch.nn.Module) -> Step:
     return mode(lambda model: model(tokens, use_cache=False).logits)
 
 
-def decode(model: torch.nn.Module, batch: int, cache_tokens: int) -> Step:
+def decode(model: torch.nn.Module, batch: int, cache_tokens: int, grouped: bool) -> Step:
     """A step attends to the whole cache under a mask, so its cost does not depend on how full that is."""
     cache = StaticCache(model.config, max_cache_len=cache_tokens)
     tokens = torch.randint(model.config.vocab_size, (batch, 1), device=model.device)
     positions = torch.zeros_like(tokens)
     mask = (torch.arange(cache_tokens, device=model.device) < cache_tokens // 2).expand(batch, 1, 1, -1)
-    return lambda model: model(tokens, attention_mask=mask, position_ids=positions, past_key_values=cache).logits
+    keywords = {"attention_mask": mask, "position_ids": positions, "past_key_values": cache, "grouped": grouped}
+    return lambda model: model(tokens, **keywords).logits
 
 
 def eager_us(models: dict[str, torch.nn.Module], step: Step) -> dict[str, float]:
     times = {name: [] for name in models}
-    for turn in range(TURNS + 1):
+    for turn in range(EAGER_TURNS + 1):
         for name in models if turn % 2 else reversed(models):
             torch.cuda.synchronize()
             start = time.perf_counter()
@@ -82,7 +93,7 @@ def eager_us(models: dict[str, torch.nn.Module], step: Step) -> dict[str, float]
 
 def graph_us(models: dict[str, torch.nn.Module], step: Step) -> dict[str, float]:
     calls = {name: lambda _, model=model: step(model) for name, model in models.items()}
-    return timing.compare(calls, copies=1, expected_us=10_000, turns=TURNS)
+    return timing.compare(calls, copies=1, expected_us=10_000, turns=GRAPH_TURNS)
 
 
 def show(case: str, **figures: float) -> None:
@@ -101,10 +112,13 @@ def main() -> None:
     model = build(parser.parse_args().layers, "cuda")
     models = contenders(model)
     steps = {f"prefill of {PREFILL_TOKENS}": prefill(model)}
-    steps |= {f"decode at batch {batch}, cache of {length}": decode(model, batch, length) for batch, length in DECODES}
+    for (batch, length), grouped in itertools.product(DECODES, (False, True)):
+        case = f"decode at batch {batch}, cache of {length}, {'grouped' if grouped else 'stock'} attention"
+        steps[case] = decode(model, batch, length, grouped)
     for case, step in steps.items():
-        show_gains(f"{case}, eager", eager_us(models, step))
         show_gains(f"{case}, graph", graph_us(models, step))
+        if "grouped" not in case:
+            show_gains(f"{case}, eager", eager_us(models, step))
     for case, mode in (("autocast", torch.autocast("cuda", torch.bfloat16)), ("autograd", torch.enable_grad())):
         show_gains(f"16 tokens under {case}, eager", eager_us(models, within(mode, model)))
 

@@ -82,14 +82,14 @@ def test_autocast_casts_a_parameter_once_for_a_block():
     assert (layer.weight.grad == 8).all()
 
 
-def test_float32_follows_torchs_setting_for_tf32(monkeypatch):
+def test_float32_follows_torchs_setting_for_tf32():
     layer, x = nn.Linear(64, 64, bias=False, device="cuda"), torch.full((4, 64), 2049.0, device="cuda")
     layer.weight.data.copy_(torch.eye(64))
     kgt.accelerate(layer)
     compiled = torch.compile(layer, fullgraph=True, backend="eager")
     assert layer(x).unique().item() == compiled(x).unique().item() == 2049
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    assert layer(x).unique().item() == compiled(x).unique().item() != 2049
+    with models.allowing_tf32():
+        assert layer(x).unique().item() == compiled(x).unique().item() != 2049
 
 
 def test_moves_and_files_keep_the_bits(tmp_path):

@@ -68,6 +68,7 @@ def test_models_that_read_a_layers_weight_still_work():
     with torch.no_grad():
         assert distance(sparse(x), plain(x)) < 1e-2
         assert torch.equal(x @ sparse.linear1.weight.T, x @ plain.linear1.weight.T)
+        assert sparse.linear1.weight.detach().tolist() == plain.linear1.weight.tolist()
         for weight in (sparse.linear1.weight, sparse.linear1.weight.data):
             with pytest.raises(UnsupportedError, match="in place"):
                 weight.zero_()

@@ -126,6 +126,16 @@ def test_every_keyword_compiles():
     assert f"'tile_m', {config.tile_m}" in graphs[0].code
 
 
+def test_a_change_of_torchs_tf32_setting_is_seen_by_a_compiled_layer():
+    layer, graphs = torch.nn.Linear(16, 8), []
+    kgt.accelerate(layer)
+    compiled = torch.compile(layer, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled(X)
+    with models.allowing_tf32():
+        compiled(X)
+    assert len(graphs) == 2
+
+
 def test_tracers_see_the_product():
     assert torch.equal(make_fx(lambda x: kg.linear(x, W))(X)(2 * X), kg.linear(2 * X, W))
     model, _ = sparsified(models.mlp(), exclude="0")

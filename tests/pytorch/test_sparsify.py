@@ -179,13 +179,16 @@ def test_gains_are_the_models_and_can_rule_layers_out():
     assert "8 tokens on h100-sxm" in str(report)
 
 
-def test_dense_weights_are_freed_as_it_goes():
+def test_dense_weights_are_freed_as_it_goes_and_activations_at_its_end():
     model, alive = models.mlp().bfloat16(), []
     weights = [weakref.ref(layer.weight.untyped_storage()) for layer in model[::2]]
+    activations = []
+    model[1].register_forward_hook(lambda *arguments: activations.append(weakref.ref(arguments[-1])))
     gc.disable()
     try:
         calibration = correlated(8, 128).bfloat16()
         sparsify(model, "wanda", calibration, progress=lambda _: alive.append([w() is not None for w in weights]))
+        assert [activation() for activation in activations] == [None]
     finally:
         gc.enable()
     assert alive == [[False, True], [False, False]]

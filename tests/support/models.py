@@ -1,5 +1,6 @@
 """Small models with random weights, and what the tests of kirigemm.torch ask of them."""
 
+import contextlib
 import copy
 import re
 from pathlib import Path
@@ -77,6 +78,15 @@ def sparsified(model, *arguments, **options):
         if isinstance(layer, kgt.SparseLinear):
             set_weight(plain.get_submodule(name), layer.to_dense())
     return sparse, plain
+
+
+@contextlib.contextmanager
+def allowing_tf32():
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def distance(actual, expected):

@@ -1,6 +1,5 @@
 """How torch's autograd, autocast and compiler see a multiply: through the registered operators `torch.ops.kirigemm`."""
 
-from kirigemm.operators import gradients  # noqa: F401  (registers them)
 from kirigemm.operators.definitions import to_dense
 from kirigemm.operators.routing import autocast_type, multiply
 

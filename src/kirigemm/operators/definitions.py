@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from kirigemm import families, multiply
 from kirigemm.activation import Activation
@@ -15,6 +17,8 @@ from kirigemm.call import Call
 from kirigemm.dtypes import as_dtype
 from kirigemm.errors import InputError
 from kirigemm.sparse import SparseMatrix
+
+STAND_INS = (FakeTensor, FunctionalTensor)
 
 
 class Arguments(NamedTuple):
@@ -78,16 +82,25 @@ def to_dense(matrix: SparseMatrix) -> Tensor:
     return dense.t() if matrix.transposed else dense
 
 
+def is_recorded(tensors: Sequence[Tensor]) -> bool:
+    """Whether only the operator will do: a tracer is at work, or a tensor has no values."""
+    if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    return any(type(tensor) in STAND_INS or tensor.is_meta for tensor in tensors)
+
+
 def run(call: Call) -> Any:
-    """Whatever autocast had to do is done, and the warm way would decline under it."""
-    with torch._C._DisableAutocast():
-        return (_hidden_multiply() if "torch._dynamo" in sys.modules else multiply.multiply)(call)
+    """Launches it. Whatever autocast had to do is done."""
+    # torch.compile would otherwise try to compile every function that a cold call runs, the model's included.
+    return _hidden_run(call) if "torch._dynamo" in sys.modules else _run(call)
 
 
-@functools.cache
-def _hidden_multiply() -> Any:
-    """torch.compile would otherwise try to compile every function that a cold call runs, the model's included."""
-    return torch.compiler.disable(multiply.multiply)  # type: ignore[no-untyped-call]
+def _run(call: Call) -> Any:
+    with torch._C._DisableAutocast():  # under which the warm way would decline
+        return multiply.multiply(call)
+
+
+_hidden_run = torch._disable_dynamo(_run)  # unlike torch.compiler.disable, it imports nothing until it is called
 
 
 def _multiply(*values: Any) -> Any:

@@ -13,28 +13,52 @@ import torch
 from torch import Tensor
 
 from kirigemm import settings
-from kirigemm.call import Call
-from kirigemm.operators.definitions import Arguments, to_dense
-from kirigemm.operators.routing import multiply
+from kirigemm.operators.definitions import Arguments, is_recorded, run, to_dense
 from kirigemm.sparse import SparseMatrix
 from kirigemm.terms import _as_scale, _broadcasts
 
 _TENSORS = Arguments._fields[: Arguments._fields.index("numbers")]
 _FACTORS = ("scale_a", "scale_b", "alpha")
+# The gradients that need each of the large tensors, where there is no activation.
+_NEEDED_FOR = {"a": {"b", *_FACTORS}, "b": {"a", *_FACTORS}, "c": {"beta"}, "bias": set[str]()}
+
+
+def differentiable(given: Arguments) -> Any:
+    """Runs the multiply in the quickest way that autograd and any tracer can still follow."""
+    places = given[: len(_TENSORS)]
+    tensors = [tensor for tensor in places if tensor is not None]
+    if is_recorded(tensors):
+        return torch.ops.kirigemm.multiply.default(*given)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return _Eager.apply(given, *places)
+    return run(given.call())
+
+
+class _Eager(torch.autograd.Function):
+    """The operator's own way into autograd takes several times as long."""
+
+    @staticmethod
+    def forward(ctx: Any, given: Arguments, *tensors: Tensor | None) -> Any:
+        y = run(given.call())
+        _remember(ctx, given, y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_backward(ctx, gradient)[: len(_TENSORS)]
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     given = Arguments(*inputs)
-    tensors = {name: tensor for name in _TENSORS if (tensor := getattr(given, name)) is not None}
+    tensors = {name: tensor for name, tensor in zip(_TENSORS, inputs, strict=False) if tensor is not None}
     wanted = {name for name, tensor in tensors.items() if tensor.requires_grad}
     # A tensor that is saved stays in memory, and may no longer be changed in place.
-    uses = {"a": {"b", *_FACTORS}, "b": {"a", *_FACTORS}, "c": {"beta"}, "bias": set[str]()}
-    saved = [name for name in tensors if given.activation or name not in uses or uses[name] & wanted]
+    saved = [name for name in tensors if given.activation or name not in _NEEDED_FOR or _NEEDED_FOR[name] & wanted]
     ctx.save_for_backward(*(tensors[name] for name in saved))
     ctx.saved_names, ctx.wanted, ctx.settings = saved, wanted, settings.current()
-    ctx.given = given._replace(**dict.fromkeys(_TENSORS))  # type: ignore[arg-type]
+    ctx.given = Arguments._make((None,) * len(_TENSORS) + given[len(_TENSORS) :])
     ctx.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-    ctx.operand_shapes = [tuple(operand.shape) for operand in given.operands()]
+    ctx.operand_ranks = [len(operand.shape) for operand in given.operands()]
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -53,13 +77,14 @@ def _gradients(ctx: Any, gradient: Tensor) -> dict[str, Tensor]:
     result, wanted = _Result(ctx, gradient), ctx.wanted
     again = given._replace(out_dtype=torch.float32, activation=None, config=None)
     if given.activation is not None:
-        gradient = _through_activation(gradient.float(), torch.ops.kirigemm.multiply.default(*again), given)
+        gradient = _through_activation(gradient.float(), differentiable(again), given)
     gradient = gradient.reshape(result.whole)
     laid = {
         name: result.laid(name, tensor) for name in (*_FACTORS, "beta") if (tensor := getattr(given, name)) is not None
     }
     factors = {name: laid[name] for name in _FACTORS if name in laid}
-    number = math.prod(given.numbers[:3])
+    no_terms: dict[str, Any] = dict.fromkeys(_TENSORS[2:])
+    bare = again._replace(**no_terms, numbers=[1.0, 1.0, math.prod(given.numbers[:3]), 1.0])
 
     found = {}
     if "bias" in wanted:
@@ -69,17 +94,14 @@ def _gradients(ctx: Any, gradient: Tensor) -> dict[str, Tensor]:
     if "beta" in wanted:
         found["beta"] = result.summed("beta", gradient * result.laid("c", given.c))
     if wanted & factors.keys():
-        bare = again._replace(**dict.fromkeys(_TENSORS[2:]), numbers=[1.0, 1.0, number, 1.0])  # type: ignore[arg-type]
-        weighted = gradient * torch.ops.kirigemm.multiply.default(*bare).reshape(result.whole)
+        weighted = gradient * differentiable(bare).reshape(result.whole)
         for name in wanted & factors.keys():
             others = [factor for other, factor in factors.items() if other != name]
             found[name] = result.summed(name, functools.reduce(operator.mul, others, weighted))
     if wanted & {"a", "b"}:
         gradient = functools.reduce(operator.mul, factors.values(), gradient.float() if factors else gradient)
         a, b = given.operands()
-        product = Call(
-            None, None, alpha=None if number == 1 else number, tf32=given.tf32 or given.sparse_dtype is not None
-        )
+        product = bare._replace(linear=False, tf32=given.tf32 or given.sparse_dtype is not None, sparse_dtype=None)
         if "a" in wanted:
             found["a"] = _of_operand(gradient, _by_rows(b, given.linear), ctx.shapes["a"], True, product)
         if "b" in wanted:
@@ -92,7 +114,7 @@ class _Result:
 
     def __init__(self, ctx: Any, gradient: Tensor) -> None:
         self._shapes, self._linear = ctx.shapes, ctx.given.linear
-        self._has_m, self._has_n = (len(shape) > 1 for shape in ctx.operand_shapes)
+        self._has_m, self._has_n = (rank > 1 for rank in ctx.operand_ranks)
         self.whole = self._restored(tuple(gradient.shape))
 
     def laid(self, name: str, tensor: Any) -> Tensor:
@@ -132,16 +154,15 @@ def _by_rows(operand: Any, k_is_last: bool) -> Tensor:
     return dense[None] if dense.ndim == 1 else dense if k_is_last else dense.mT
 
 
-def _of_operand(gradient: Tensor, other: Tensor, shape: tuple[int, ...], k_is_last: bool, product: Call) -> Tensor:
+def _of_operand(gradient: Tensor, other: Tensor, shape: tuple[int, ...], k_is_last: bool, product: Arguments) -> Tensor:
     """From `gradient[..., rows, others]` and the other operand as [..., others, k]."""
     gradient = gradient.to(other.dtype)
     if len(shape) <= 2 < gradient.ndim:  # the batch is summed over too, so it joins the product's own sum
         gradient, other = gradient.movedim(-2, 0).flatten(1), other.flatten(0, -2)
     a, b = (gradient, other) if k_is_last else (other.mT, gradient.mT)
-    if len(shape) == 1:
-        return multiply(product._replace(a=a, b=b)).reshape(shape)  # type: ignore[no-any-return]
-    wide = None if tuple(gradient.shape[:-2]) == shape[:-2] else torch.float32
-    return _sum_to(multiply(product._replace(a=a, b=b, out_dtype=wide)), shape).reshape(shape)
+    is_summed_further = tuple(gradient.shape[:-2]) != shape[:-2]
+    y: Tensor = differentiable(product._replace(a=a, b=b, out_dtype=torch.float32 if is_summed_further else a.dtype))
+    return (_sum_to(y, shape) if is_summed_further else y).reshape(shape)
 
 
 def _through_activation(gradient: Tensor, z: Tensor, given: Arguments) -> Tensor:

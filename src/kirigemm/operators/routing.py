@@ -1,42 +1,44 @@
-"""Applies autocast to a call on torch tensors, and sends it through the operator only if something must see it there.
+"""Applies autocast to a call on torch tensors, and launches it directly unless autograd or a tracer must see it.
 
 torch.compile traces this module, so it reads no addresses and keeps no state.
 """
 
+import math
 import numbers
 import operator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from kirigemm import dtypes, families
+from kirigemm.activation import NAMES, Activation
 from kirigemm.call import ARRAYS, Call
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError
 from kirigemm.operands import result_dtype
-from kirigemm.operators.definitions import Arguments, run
+from kirigemm.operators.definitions import STAND_INS, Arguments, is_recorded, run
+from kirigemm.operators.gradients import differentiable
 from kirigemm.problem import _flag
 from kirigemm.sparse import SparseMatrix
 from kirigemm.terms import read_activation
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_PLAIN = (Tensor, torch.nn.Parameter)
-_STAND_INS = (FakeTensor, FunctionalTensor)
+_FLOATS_BY_NAME = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_FLOATS = tuple(_FLOATS_BY_NAME.values())
+_TAKEN = (Tensor, torch.nn.Parameter, *STAND_INS)
 
 
 def multiply(call: Call) -> Any:
     call = _autocast(call)
-    tensors = [value for value in map(_held, call[: len(ARRAYS)]) if isinstance(value, Tensor)]
+    given = (_held(call.a), _held(call.b), *call[2 : len(ARRAYS)])
+    tensors = [value for value in given if value is not None and isinstance(value, Tensor)]
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if not tensors or not (needs_grad or _is_recorded(tensors)) or not _operator_takes(tensors):
+    if not tensors or not (needs_grad or is_recorded(tensors)) or not _operator_takes(tensors):
         return run(call)  # which has the words for what nothing takes
     arguments = _arguments(call)
     if needs_grad:
         _check_differentiable(call, arguments.out_dtype)
-    y = torch.ops.kirigemm.multiply.default(*arguments)
+    y = differentiable(arguments)
     if call.out is None:
         return y
     if (call.out.shape, call.out.dtype, call.out.device) != (y.shape, y.dtype, y.device):
@@ -56,23 +58,21 @@ def _held(value: Any) -> Any:
     return value.data if isinstance(value, SparseMatrix) else value
 
 
-def _torch_type(dtype: dtypes.DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.array_name)
-    return found
-
-
 def _autocast(call: Call) -> Call:
     """As in torch, a call with `out` is left alone. A sparse operand keeps its type, so the other one takes that."""
-    dense = [operand for operand in call[:2] if not isinstance(operand, SparseMatrix)]
-    if call.out is not None or not dense or not all(isinstance(operand, Tensor) for operand in dense):
+    a, b = call.a, call.b
+    dense, other = (b, a) if isinstance(a, SparseMatrix) else (a, b)
+    dtype = autocast_type(dense) if call.out is None and isinstance(dense, Tensor) else None
+    if dtype is None:
         return call
-    dtype = autocast_type(dense[0])
-    types = [_torch_type(dtypes.as_dtype(m.dtype)) if isinstance(m, SparseMatrix) else m.dtype for m in call[:2]]
-    if dtype is None or not all(each in _FLOATS for each in types):
+    if isinstance(other, Tensor) and other.dtype in _FLOATS:
+        a, b = _cast(a, dtype), _cast(b, dtype)
+    elif isinstance(other, SparseMatrix) and other.dtype in _FLOATS_BY_NAME:
+        dense = _cast(dense, _FLOATS_BY_NAME[other.dtype])
+        a, b = (other, dense) if isinstance(a, SparseMatrix) else (dense, other)
+    else:
         return call
-    common = types[0] if isinstance(call.a, SparseMatrix) else types[1] if isinstance(call.b, SparseMatrix) else dtype
-    a, b = (_cast(operand, common) if isinstance(operand, Tensor) else operand for operand in call[:2])
-    return Call(a, b, *call[2:])._replace(out_dtype=dtype if call.out_dtype is None else call.out_dtype)
+    return call._replace(a=a, b=b, out_dtype=dtype if call.out_dtype is None else call.out_dtype)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -82,14 +82,8 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
-def _is_recorded(tensors: list[Tensor]) -> bool:
-    if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
-        return True
-    return any(type(tensor) in _STAND_INS or tensor.is_meta for tensor in tensors)
-
-
 def _operator_takes(tensors: list[Tensor]) -> bool:
-    if not all(type(t) in _PLAIN + _STAND_INS and t.layout is torch.strided and not t.is_nested for t in tensors):
+    if not all(type(t) in _TAKEN and t.layout is torch.strided and not t.is_nested for t in tensors):
         return False
     # It has no rule for torch.func or for forward mode, and would drop a tangent without a word.
     if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
@@ -100,15 +94,14 @@ def _operator_takes(tensors: list[Tensor]) -> bool:
 
 def _arguments(call: Call) -> Arguments:
     factors = (call.scale_a, call.scale_b, call.alpha, call.beta)
-    for name, value in zip(ARRAYS, call, strict=False):
+    for name, value in zip(ARRAYS, (_held(call.a), _held(call.b), *call[2:]), strict=False):
+        if isinstance(value, Tensor) or (value is None and name not in ("a", "b")):
+            continue
         is_factor = name in ("scale_a", "scale_b", "alpha", "beta")
-        held = _held(value) if name in ("a", "b") else value
-        if not (
-            isinstance(held, Tensor) or (value is None and name not in ("a", "b")) or (is_factor and _is_number(value))
-        ):
+        if not is_factor or isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise InputTypeError(
                 f"{name} must be a torch tensor{' or a real number' * is_factor} in a call that autograd or a "
-                f"compiler follows, not {type(held).__name__}."
+                f"compiler follows, not {type(value).__name__}."
             )
     if call.beta is not None and call.c is None:
         raise InputError("beta multiplies c, but there is no c.")
@@ -116,24 +109,28 @@ def _arguments(call: Call) -> Arguments:
     if len(sparse) > 1:
         raise UnsupportedError("Only one operand may be sparse. Call to_dense() on the other.")
     scale_a, scale_b, alpha, beta = (value if isinstance(value, Tensor) else None for value in factors)
-    activation = read_activation(call.activation)
+    activation, activation_numbers = _activation_fields(call.activation)
     return Arguments(
         *(_held(call.a), _held(call.b), scale_a, scale_b, alpha, call.bias, beta, call.c),
-        numbers=[float(value) if _is_number(value) else 1.0 for value in factors],
+        numbers=[1.0 if value is None or isinstance(value, Tensor) else float(value) for value in factors],
         linear=call.linear,
         tf32=_flag("tf32", call.tf32),
         fast_accumulate=_flag("fast_accumulate", call.fast_accumulate),
-        out_dtype=_torch_type(_result_type(call)),
-        activation=None if activation is None else activation.name,
-        activation_numbers=[] if activation is None else [activation.threshold, activation.bound, activation.scale],
+        out_dtype=getattr(torch, _result_type(call).array_name),
+        activation=activation,
+        activation_numbers=activation_numbers,
         config=None if call.config is None else _literal(call.config),
         sparse_dtype=sparse[0][1].dtype if sparse else None,
         sparse_layout=[size for side, matrix in sparse for size in (side, *matrix.shape, int(matrix.transposed))],
     )
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+def _activation_fields(activation: Any) -> tuple[str | None, list[float]]:
+    if isinstance(activation, Activation):
+        return activation.name, [activation.threshold, activation.bound, activation.scale]
+    if activation is not None and activation not in NAMES:
+        read_activation(activation)  # which refuses it
+    return activation, [0.0, math.inf, 1.0]
 
 
 def _literal(config: Any) -> str:

@@ -32,7 +32,10 @@ class SparseMatrix:
     def _unchecked(data: Any, shape: tuple[int, int], dtype: str, transposed: bool = False) -> "SparseMatrix":
         """Quick enough for every call, and torch.compile can trace it. Whatever reads `data` checks it first."""
         matrix = object.__new__(SparseMatrix)
-        matrix.__dict__.update(data=data, shape=shape, dtype=dtype, transposed=transposed)
+        object.__setattr__(matrix, "data", data)
+        object.__setattr__(matrix, "shape", shape)
+        object.__setattr__(matrix, "dtype", dtype)
+        object.__setattr__(matrix, "transposed", transposed)
         return matrix
 
     def _checked_data(self) -> Array:

@@ -157,7 +157,7 @@ class _Run:
 
     def stop(self) -> None:
         self._stopping = True
-        self._answers.put(_Stopped())
+        self._answers.put(None)
         if self.thread.is_alive():
             self.thread.join()
 
@@ -173,14 +173,16 @@ class _Run:
 
     def pause(self, layer: Layer, x: Tensor) -> None:
         self.layer, self._input = layer, x
-        self._ask(None)
-        self.layer = self._input = None
+        try:
+            self._ask(None)
+        finally:
+            self.layer = self._input = None
 
     def _ask(self, request: Callable[[], Any] | None) -> Any:
+        self._requests.put(request)
+        answer = None if self._stopping else self._answers.get()
         if self._stopping:
             raise _Stopped
-        self._requests.put(request)
-        answer = self._answers.get()
         if isinstance(answer, BaseException):
             raise answer
         return answer
@@ -192,5 +194,7 @@ class _Run:
                     stack.enter_context(mode)
                 model(*self._arguments, **self._keywords)
             self._requests.put(None)
+        except _Stopped:
+            pass  # its traceback holds the activations
         except BaseException as error:
             self._requests.put(error)

@@ -29,7 +29,7 @@ class Linear(nn.Linear):
 
 def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
     """`F.linear`. What kirigemm does not run, the layer still must, as it did before it was converted."""
-    tf32 = x.dtype is torch.float32 and x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    tf32 = x.dtype is torch.float32 and _allows_tf32() and x.is_cuda
     try:
         y: Tensor = (matmul if transposed else linear)(x, weight, bias=bias, tf32=tf32)
     except UnsupportedError as error:
@@ -37,6 +37,11 @@ def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bo
             warnings.warn(f"A layer is running on torch's own product. {error}", stacklevel=1)
         return nn.functional.linear(x, weight.t() if transposed else weight, bias)
     return y
+
+
+@torch.compiler.assume_constant_result  # the compiler cannot trace the setting, but recompiles when it changes
+def _allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 class SparseLinear(nn.Module):
@@ -145,6 +150,8 @@ class _LazyWeight(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function in (Tensor.numpy, Tensor.tolist, Tensor.__array__):  # these read memory without dispatching
+            arguments = (arguments[0].clone(), *arguments[1:])
         # Having this at all keeps nn.TransformerEncoderLayer off its fused path, which would go round the layer.
         with torch._C.DisableTorchFunctionSubclass():
             return function(*arguments, **(keywords or {}))
