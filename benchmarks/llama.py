@@ -22,7 +22,7 @@ SHAPES = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
 PREFILL_TOKENS = 2048
 DECODES = ((1, 256), (16, 256), (16, 2048))  # the batch, and the length of the static cache
-EAGER_TURNS, GRAPH_TURNS = 7, 21
+EAGER_TURNS, GRAPH_TURNS = 7, 15
 
 Step = Callable[[torch.nn.Module], torch.Tensor]
 
@@ -111,14 +111,13 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=32)
     model = build(parser.parse_args().layers, "cuda")
     models = contenders(model)
-    steps = {f"prefill of {PREFILL_TOKENS}": prefill(model)}
     for (batch, length), grouped in itertools.product(DECODES, (False, True)):
         case = f"decode at batch {batch}, cache of {length}, {'grouped' if grouped else 'stock'} attention"
-        steps[case] = decode(model, batch, length, grouped)
-    for case, step in steps.items():
-        show_gains(f"{case}, graph", graph_us(models, step))
-        if "grouped" not in case:
-            show_gains(f"{case}, eager", eager_us(models, step))
+        show_gains(f"{case}, graph", graph_us(models, decode(model, batch, length, grouped)))
+    show_gains(f"prefill of {PREFILL_TOKENS}, graph", graph_us(models, prefill(model)))
+    show_gains(f"prefill of {PREFILL_TOKENS}, eager", eager_us(models, prefill(model)))
+    for batch, length in DECODES[:2]:
+        show_gains(f"decode at batch {batch}, eager", eager_us(models, decode(model, batch, length, False)))
     for case, mode in (("autocast", torch.autocast("cuda", torch.bfloat16)), ("autograd", torch.enable_grad())):
         show_gains(f"16 tokens under {case}, eager", eager_us(models, within(mode, model)))
 
