@@ -36,7 +36,9 @@ def test_every_candidate_fits_shared_memory(card):
         offered = portable.candidates(gemm.problem.kind, gpu, Limits())
         assert {8, 16, 32, 64, 128} <= {config.tile_m for config in offered}
         for config, described in offered.items():
-            assert portable.launch(gemm, config, gpu).smem_bytes == described.smem_bytes <= CARDS[card] * 1024
+            made = portable.launch(gemm, config, gpu)
+            assert made.smem_bytes == described.smem_bytes <= CARDS[card] * 1024
+            assert made.threads >= config.tile_n  # which the stores rely on
 
 
 # The largest tile has the fewest registers to spare.

@@ -68,8 +68,8 @@ template <typename Of> struct DenseCopier {
             for (u32 byte = 0; byte < LINE_BYTES; byte += RUN_BYTES)
                 copy_unit(int(line) < lines && !(has_end && line == end_line), stage, last, line, byte,
                           read_bytes(line, byte));
-        if (has_end)
-            copy_by_hand(stage + Of::START + Of::Layout::moved(to, end_line, 0), last + end_line * line_stride, end_bytes);
+        const u32 end_to = stage + Of::START + Of::Layout::moved(to, end_line, 0);
+        if (has_end) copy_by_hand(end_to, last + end_line * line_stride, end_bytes);
     }
 
     template <u32 SLICES> INLINE void copy(u32 stage, u32 slice, bool wanted) const {
@@ -89,8 +89,8 @@ template <typename Of> struct DenseCopier {
 // metadata is taken from one that is there: zeros would not be legal.
 struct CompressedCopier {
     static constexpr u32 PASS_BYTES = 16 * THREADS, PASSES = CEIL_DIV<METADATA_OFFSET - A_OFFSET, PASS_BYTES>;
-    static constexpr u32 METADATA_THREADS = SPLIT_K * PLANES * TILE_A * PLANE_ROW_BYTES / 16;
-    static_assert(METADATA_THREADS <= THREADS);
+    static constexpr u32 BLOCK_METADATA_BYTES = PLANES * TILE_A * PLANE_ROW_BYTES;
+    static constexpr u32 METADATA_BYTES = SPLIT_K * BLOCK_METADATA_BYTES;
 
     // Of a byte among a stage's values.
     struct Place {
@@ -111,8 +111,6 @@ struct CompressedCopier {
         return i64(row / STORED_ROWS) * STORED_BLOCK_BYTES + row % STORED_ROWS * row_bytes;
     }
 
-    INLINE u32 metadata_block() const { return 16 * thread / (PLANES * TILE_A * PLANE_ROW_BYTES); }
-
     INLINE CompressedCopier(u32 thread, const char* matrix, const Input& input, u32 first_row)
         : block_stride(input.stride_bytes), thread(thread) {
         const Place own = place_of(16 * thread);
@@ -121,7 +119,8 @@ struct CompressedCopier {
 
         const u32 row = 16 * thread / PLANE_ROW_BYTES, plane = row / TILE_A % PLANES;
         const u32 last_pair = ((input.rows - 1) | (STORED_ROWS - 1)) - 1;
-        metadata = matrix + metadata_block() * block_stride + STORED_VALUES_BYTES + plane * STORED_PLANE_BYTES +
+        metadata = matrix + 16 * thread / BLOCK_METADATA_BYTES * block_stride + STORED_VALUES_BYTES +
+                   plane * STORED_PLANE_BYTES +
                    stored_at(min(first_row + row % TILE_A, last_pair), PLANE_ROW_BYTES);
     }
 
@@ -131,8 +130,15 @@ struct CompressedCopier {
         copy_if<16>(int(by.row) < rows, stage + A_OFFSET + pass * PASS_BYTES + 16 * thread, from, read_bytes);
     }
 
-    INLINE void copy_metadata(u32 stage, i64 step, bool wanted) const {
-        copy_if<16>(wanted && thread < METADATA_THREADS, stage + METADATA_OFFSET + 16 * thread, metadata + step, 16);
+    // A pass covers whole blocks.
+    INLINE void copy_metadata(u32 stage, i64 step, bool wanted, u32 last_block) const {
+#pragma unroll
+        for (u32 by = 0; by < METADATA_BYTES; by += PASS_BYTES) {
+            const u32 at = by + 16 * thread, block = at / BLOCK_METADATA_BYTES;
+            const int blocks_on = by / BLOCK_METADATA_BYTES - (block - min(block, last_block));
+            copy_if<16>(wanted && at < METADATA_BYTES, stage + METADATA_OFFSET + at,
+                        metadata + step + blocks_on * block_stride, 16);
+        }
     }
 
     INLINE void copy_last(u32 stage, u32 step, u32 k_left) const {
@@ -142,15 +148,15 @@ struct CompressedCopier {
             const bool stored = SPLIT_K == 1 || place_of(pass * PASS_BYTES + 16 * thread).block <= last_block;
             copy_values(stage, step * SPLIT_K * block_stride, rows, pass, stored ? 16 : 0);
         }
-        const int blocks_back = max(int(metadata_block() - last_block), 0);
-        copy_metadata(stage, (i64(step * SPLIT_K) - blocks_back) * block_stride, true);
+        copy_metadata(stage, step * SPLIT_K * block_stride, true, last_block);
     }
 
     template <u32 SLICES> INLINE void copy(u32 stage, u32 slice, bool wanted) const {
+        static_assert(SLICES == 1);
+        if (slice > 0) return;
 #pragma unroll
-        for (u32 pass = 0; pass < PASSES; ++pass)
-            if (pass * SLICES / PASSES == slice) copy_values(stage, 0, wanted ? rows : 0, pass, 16);
-        if (slice == 0) copy_metadata(stage, 0, wanted);
+        for (u32 pass = 0; pass < PASSES; ++pass) copy_values(stage, 0, wanted ? rows : 0, pass, 16);
+        copy_metadata(stage, 0, wanted, ~0u);
     }
 
     INLINE void advance() {

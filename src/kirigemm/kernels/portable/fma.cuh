@@ -65,7 +65,7 @@ struct Multiplier {
             for (u32 j = 0; j < ReaderB::ROWS; ++j)
 #pragma unroll
                 for (u32 turn = 0; turn < ReaderA::ROWS; ++turn) {
-                    const u32 i = j % 2 ? ReaderA::ROWS - 1 - turn : turn;  // to and fro, so that one factor always stays
+                    const u32 i = j % 2 ? ReaderA::ROWS - 1 - turn : turn;  // to and fro, so one factor always stays
                     sums[i][j] = fmaf(of.a[k][i], of.b[k][j], sums[i][j]);
                 }
     }

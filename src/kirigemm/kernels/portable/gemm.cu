@@ -1,8 +1,8 @@
 // The portable product, dense or 2:4 sparse: out(a, b) = the sum over k of A[a, k] * B[b, k].
 //
 // A is the weight, since only A can be sparse, and B the tokens, since B can be as narrow as 8. Every thread both
-// copies and multiplies. The copies run STAGES - 1 steps of k ahead, through a ring in shared memory, and the reads from
-// there one part of a step ahead. The constants in capitals, `Input` and `Params` come from source.py.
+// copies and multiplies. The copies run STAGES - 1 steps of k ahead, through a ring in shared memory, and the reads
+// from there one part of a step ahead. The constants in capitals, `Input` and `Params` come from source.py.
 
 #include "portable/stage.cuh"
 #include "portable/copy.cuh"

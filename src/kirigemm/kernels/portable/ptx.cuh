@@ -48,8 +48,9 @@ template <u32 PENDING> INLINE void wait_for_copies() {
 
 // Loads 2 or 4 matrices of 8 lines by 16 bytes. Lane 8i + r gives the offset of line r of matrix i.
 template <u32 COUNT, bool TRANSPOSE> INLINE void load_matrices(u32* words, u32 offset) {
+    const u32 address = shared_address(offset);
 #define LDMATRIX(form, operands, ...) \
-    asm volatile("ldmatrix.sync.aligned.m8n8." form ".shared.b16 " operands ";" : __VA_ARGS__ : "r"(shared_address(offset)))
+    asm volatile("ldmatrix.sync.aligned.m8n8." form ".shared.b16 " operands ";" : __VA_ARGS__ : "r"(address))
 #define TWO "=r"(words[0]), "=r"(words[1])
 #define FOUR TWO, "=r"(words[2]), "=r"(words[3])
     if constexpr (COUNT == 4 && TRANSPOSE) LDMATRIX("x4.trans", "{%0, %1, %2, %3}, [%4]", FOUR);

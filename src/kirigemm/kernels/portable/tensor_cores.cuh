@@ -92,6 +92,8 @@ struct Multiplier {
 #endif
     u32 own_metadata;
     Sum sums[SLABS_A][SLABS_B][4] = {};
+    // FP8 instructions keep a sum to fewer bits than fp32 has, so with PROMOTES they add up one block at a time here.
+    Sum block_sums[SLABS_A][SLABS_B][4] = {};
 
     INLINE Multiplier(const Warp& warp)
         : reader_a(warp.lane, warp.first_a + SPARSE * warp.block * TILE_A, !SPARSE * warp.block * BLOCK_BYTES),
@@ -118,7 +120,8 @@ struct Multiplier {
             for (u32 half = 0; half < 2; ++half) {
                 Fragments wide = fragments;
 #pragma unroll
-                for (u32 i = 0; i < 4 * SLABS_A; i += 4) widen_words<A_IS_E4M3, 2>(wide.a + i, fragments.a + i + 2 * half);
+                for (u32 i = 0; i < 4 * SLABS_A; i += 4)
+                    widen_words<A_IS_E4M3, 2>(wide.a + i, fragments.a + i + 2 * half);
 #pragma unroll
                 for (u32 j = 0; j < B_WORDS * SLABS_B; j += B_WORDS)
                     widen_words<B_IS_E4M3, B_WORDS / 2>(wide.b + j, fragments.b + j + B_WORDS / 2 * half);
@@ -131,28 +134,28 @@ struct Multiplier {
 #pragma unroll
                 for (u32& word : fragments.b) word = round_to_tf32(word);
             }
-            multiply_slabs(fragments, PLANES == 1 ? part : 0);
+            multiply_slabs(fragments, part);
         }
     }
 
-    INLINE void multiply_slabs(const Fragments& of, u32 selector) {
+    INLINE void multiply_slabs(const Fragments& of, u32 part) {
 #pragma unroll
         for (u32 j = 0; j < SLABS_B; ++j)
 #pragma unroll
             for (u32 turn = 0; turn < SLABS_A; ++turn) {
                 const u32 i = j % 2 ? SLABS_A - 1 - turn : turn;  // to and fro, so that one operand always stays
                 const u32 *a = of.a + 4 * i, *b = of.b + B_WORDS * j;
-                // FP8 instructions keep a sum to fewer bits than fp32 has, so with PROMOTES each starts from zero.
-                Sum product[4] = {};
-                Sum(&target)[4] = PROMOTES ? product : sums[i][j];
+                Sum(&target)[4] = (PROMOTES ? block_sums : sums)[i][j];
 #if SPARSE
-                if (selector == 0) sparse_mma<0>(target, a, b, of.metadata[i]);
+                // A 16-bit instruction reads half of the lanes' metadata, and an 8-bit one all of it.
+                if (part == 0) sparse_mma<0>(target, a, b, of.metadata[i]);
                 else sparse_mma<PLANES == 1 || WIDENS>(target, a, b, of.metadata[i]);
 #else
                 mma(target, a, b);
 #endif
 #pragma unroll
-                for (u32 element = 0; PROMOTES && element < 4; ++element) sums[i][j][element] += product[element];
+                for (u32 element = 0; PROMOTES && part == PARTS - 1 && element < 4; ++element)
+                    sums[i][j][element] += target[element], target[element] = 0;
             }
     }
 
@@ -163,7 +166,7 @@ struct Multiplier {
 #pragma unroll
             for (u32 j = 0; j < SLABS_B; ++j)
 #pragma unroll
-                for (u32 element = 0; element < 4; ++element)
-                    take(lane / 4 + 16 * i + 8 * (element / 2), lane % 4 * 2 + 8 * j + element % 2, sums[i][j][element]);
+                for (u32 place = 0; place < 4; ++place)
+                    take(lane / 4 + 16 * i + 8 * (place / 2), lane % 4 * 2 + 8 * j + place % 2, sums[i][j][place]);
     }
 };

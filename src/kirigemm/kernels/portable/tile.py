@@ -14,7 +14,7 @@ _SM_REGISTERS = 65536
 _THREAD_REGISTERS = 255
 _SPARE_REGISTERS = 56  # for addresses, counters and the epilogue
 
-# (tile_m, tile_n, split_k): a warp's rows of x and of w.
+# (tile_m, tile_n, split_k): a warp's rows of x and of w. All are powers of two, and give a thread for each row of w.
 # Small warp tiles read shared memory too often, so a small tile splits k among its warps rather than its area.
 _TENSOR_CORE_MENU = {
     (8, 16, 4): (8, 16),
@@ -116,7 +116,7 @@ class Tile:
 
     @property
     def registers(self) -> int:
-        """What a thread needs: its sums, and two parts of k. FP8 takes about another, to widen or promote."""
+        """What a thread needs: its sums, and two parts of k. To promote or widen FP8 takes about the sums again."""
         if self.transposes:
             return 128  # enough, and lets an SM hold the 16 warps that hide a read's latency
         if not self.tensor_cores:
@@ -125,8 +125,8 @@ class Tile:
             part = self.warp_n // 16 * 5 + self.warp_m // 2
         else:
             part = self.warp_n // 4 + self.warp_m // 4
-        parts = 3 if self.kind.x in dtypes.FP8 else 2
-        return min(self.warp_m * self.warp_n // 32 + parts * part + _SPARE_REGISTERS, _THREAD_REGISTERS)
+        sums = self.warp_m * self.warp_n // 32 * (2 if self.kind.x in dtypes.FP8 else 1)
+        return min(sums + 2 * part + _SPARE_REGISTERS, _THREAD_REGISTERS)
 
     @property
     def ctas_per_sm(self) -> int:
