@@ -10,7 +10,6 @@ import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -39,8 +38,7 @@ def weights(shape, dtype):
 @functools.lru_cache(maxsize=1)
 def compressed_weights(shape, dtype):
     pruned = kg.sparse.prune(weights(shape, dtype)[0])
-    matrix = kg.sparse.compress(pruned)
-    return pruned, [replace(matrix, data=data) for data in timing.rotation(matrix.data)]
+    return pruned, operands.compressed(pruned)
 
 
 def over(copies, multiply):
@@ -80,8 +78,7 @@ def tf32(m, n, k):
 
 
 def laid_out(m, n, k, layout, batch=()):
-    a = operands.random((*batch, m, k) if layout[0] == "n" else (*batch, k, m), dtypes.BF16)
-    a = a if layout[0] == "n" else a.mT
+    a = operands.laid_out((*batch, m, k), dtypes.BF16, row_major=layout[0] == "n")
     copies = weights((*batch, k, n) if layout[1] == "n" else (*batch, n, k), dtypes.BF16)
     return pair([b if layout[1] == "n" else b.mT for b in copies], lambda b: kg.matmul(a, b), lambda b: a @ b)
 

@@ -7,9 +7,11 @@ import pytest
 import torch
 from support import fake_cusparselt
 from support.command import kirigemm
+from support.workload_files import KINDS, saved
 
-from kirigemm import hardware, jit, ops
-from kirigemm.bench import peers, suite, timing
+from kirigemm import hardware, jit, ops, workloads
+from kirigemm.bench import peers, timing
+from kirigemm.cli import bench
 
 TIMES_US = {"dense": 8.0, "cublas": 10.0, "sparse": 5.0, "cusparselt": 20.0}
 SHAPES = ("3x32x64", "200x48x32", "16x32x64")
@@ -30,7 +32,7 @@ def card(monkeypatch):
 
     monkeypatch.setattr(timing, "compare", compare)
     monkeypatch.setattr(timing, "rotation", lambda weight: [weight, weight.clone()])
-    monkeypatch.setattr(jit, "cubin", lambda source, arch: card.compiled.append(source))
+    monkeypatch.setattr(jit, "compile_all", lambda sources, arch: card.compiled.extend(sources))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(peers, "_DEVICE", "cpu")
     monkeypatch.setattr(peers, "_gpu", lambda: hardware.profile("h200"))
@@ -66,9 +68,38 @@ def test_reports_speeds_as_text_csv_and_a_picture(card, tmp_path):
 
 def test_without_sparse_only_the_dense_pair_runs(card):
     report = kirigemm("bench", *SHAPES, "--dtype", "fp16", "--json").json()
-    assert report["stamp"]["dtype"] == "fp16"
+    assert {result["dtype"] for result in report["results"]} == {"fp16"}
     assert [summary["means"] for summary in report["summary"]] == [pytest.approx({"decode": 1.25, "mid": 1.25})]
     assert card.turns == [["dense", "cublas"]] * 3
+
+
+def test_a_file_is_timed_in_every_kind_and_what_cannot_run_is_named(card, tmp_path):
+    path = saved(tmp_path, KINDS)
+    report = kirigemm("bench", path, "--sparse", "--json").json()
+    by_name = {result["name"]: result for result in report["results"]}
+    assert not [name for name, result in by_name.items() if result["failures"].keys() & {"dense", "sparse"}]
+    assert [name for name, result in by_name.items() if "dense" not in result["times_us"]] == ["blocks", "awq"]
+    assert "block scales" in by_name["blocks"]["skipped"]["dense"]
+    assert "batch of weights" in by_name["heads"]["skipped"]["sparse"]
+    assert all("cublas" in by_name[name]["times_us"] for name in ("plain", "biased", "gradient", "heads", "exact"))
+    ran = [row for row in workloads.forecast(path, "h200").gemms if row.kernel_family]
+    assert report["totals"][0] == {
+        "contender": "dense",
+        "shapes": len(ran),
+        "measured_us": TIMES_US["dense"] * sum(row.count for row in ran),
+        "predicted_us": pytest.approx(sum(row.total_us for row in ran)),
+    }
+
+
+def test_a_files_report_has_totals_and_keeps_names_as_text(card, tmp_path):
+    path = saved(tmp_path, "name,m,n,k,dtype,count\n=up,16,32,64,bf16,3\nwide,1,8,8,fp64,1\n")
+    text = " ".join(kirigemm("bench", path, "--csv", tmp_path / "a.csv", "--plot", tmp_path / "a.svg").stdout.split())
+    assert "kirigemm 1 24.0" in text
+    assert "1x8x8 fp64 kirigemm The portable kernels do not multiply fp64" in text
+    assert [(row["name"], row["count"]) for row in rows(tmp_path / "a.csv")] == [("'=up", "3"), ("wide", "1")]
+    assert "would overwrite" in kirigemm("bench", path, "--csv", path).error()
+    refused = kirigemm("bench", path, "--dtype", "fp64")
+    assert (refused.status, "None of the GEMMs can run here" in refused.stderr) == (2, True)
 
 
 def test_a_failing_peer_is_reported_and_the_rest_are_timed(card):
@@ -98,8 +129,8 @@ def test_a_peer_that_fails_only_in_a_graph_is_singled_out(card, monkeypatch):
 def test_a_wrong_product_is_never_timed(fault, card, monkeypatch, tmp_path):
     linear = ops.linear
 
-    def one_element_off(x, w, out):
-        linear(x, w, out=out)[-1, -1] += fault
+    def one_element_off(x, w, out, **keywords):
+        linear(x, w, out=out, **keywords)[-1, -1] += fault
         return out
 
     monkeypatch.setattr(ops, "linear", one_element_off)
@@ -128,7 +159,10 @@ def test_an_interrupted_run_keeps_its_rows(card, monkeypatch, tmp_path):
         ("16x4096", "MxNxK"),
         ("0x8x8", "empty"),
         (f"{2**40}x8x8", "past the limit"),
-        ("--dtype int8", "bf16 and fp16"),
+        ("--dtype int3", "not supported"),
+        ("absent.csv", "There is no file"),
+        (". suite", "by itself"),
+        ("suite --tokens 4", "do not apply to a shape"),
         ("--csv absent/a.csv", "Cannot write"),
         ("--csv .", "Cannot write"),
         ("--plot a.doc", "picture format"),
@@ -149,5 +183,5 @@ def test_without_a_gpu_it_leaves_an_earlier_csv_alone(tmp_path, monkeypatch):
 
 
 def test_the_other_shapes_stay_out_of_the_suites_means():
-    groups = list(suite.grouped(["suite", "other", "1x4096x4096"]).values())
-    assert [groups.count(group) for group in (*suite.REGIMES, "other")] == [24, 12, 12, 13]
+    groups = [result.group for result in bench._of_shapes(["suite", "other", "1x4096x4096"], None)]
+    assert [groups.count(group) for group in ("decode", "mid", "large", "other")] == [24, 12, 12, 13]

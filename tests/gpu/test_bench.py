@@ -1,5 +1,6 @@
 import pytest
 from support.command import kirigemm
+from support.workload_files import KINDS, saved
 
 from kirigemm import sparse
 
@@ -11,6 +12,12 @@ def test_the_benchmark_checks_and_times_all_four():
     report = kirigemm("bench", "3x512x1024", "200x512x1024", "--sparse", "--json").json()
     assert [(result["failures"], len(result["times_us"])) for result in report["results"]] == [({}, 4)] * 2
     assert not {"unknown", "unavailable"} & set(report["stamp"].values())
+
+
+def test_a_file_is_timed_in_every_kind(tmp_path):
+    results = kirigemm("bench", saved(tmp_path, KINDS), "--sparse", "--json").json()["results"]
+    assert {result["name"]: result["failures"] for result in results if result["failures"]} == {}
+    assert [result["name"] for result in results if "dense" not in result["times_us"]] == ["blocks", "awq"]
 
 
 @pytest.mark.parametrize("method", ["strip", "tile"])

@@ -70,6 +70,18 @@ def test_the_experts_share_exactly_the_routed_rows(tmp_path, tokens):
     assert 48 * 8 <= sum(count for _, count in downs) <= 48 * 128
 
 
+def test_batched_experts_do_the_same_work_in_two_calls_a_layer(tmp_path):
+    apart, batched = (read(saved(tmp_path, MIXTURE), tokens=37, batch_experts=each).counts for each in (False, True))
+    assert sum(g.flops * count for g, count in apart.items()) == sum(g.flops * count for g, count in batched.items())
+    assert [count for gemm, count in batched.items() if (gemm.n, gemm.k) == (2048, 768)] == [48, 48]
+
+
+def test_block_scales_are_kept_for_the_quantized_layers(tmp_path):
+    quantization = {"quant_method": "fp8", "weight_block_size": [128, 64]}
+    workload = read(saved(tmp_path, LLAMA_8B | {"quantization_config": quantization}), tokens=1)
+    assert [(gemm.dtype, gemm.scale_block) for gemm in workload.counts] == [("fp8", 64)] * 4 + [("bf16", 0)]
+
+
 def test_quantized_weights_keep_their_type(tmp_path):
     workload = read(saved(tmp_path, LLAMA_8B | {"quantization_config": {"quant_method": "awq"}}), tokens=1)
     assert [gemm.w_dtype for gemm in workload.counts] == ["awq"] * 4 + ["bf16"]

@@ -1,4 +1,4 @@
-"""`kirigemm forecast` and `kirigemm precompile`."""
+"""`kirigemm forecast`."""
 
 import csv
 import html
@@ -11,80 +11,115 @@ from pathlib import Path
 
 import pytest
 from support.command import kirigemm
-from support.workload_files import LLAMA_8B, saved
+from support.workload_files import KINDS, LLAMA_8B, saved
 
 import kirigemm as kg
-from kirigemm import hardware, jit
-from kirigemm.kernels import hopper
+from kirigemm import hardware
 from kirigemm.workloads import forecast, read
+from kirigemm.workloads._known_errors import KNOWN_ERRORS
 
 ROOT = Path(__file__).parents[2]
 MIXED = (
-    "name,m,n,k,batch,dtype,count\nup,16,4096,4096,1,bf16,3\nlow,16,4096,4096,1,fp8,4\nheads,16,4096,4096,5,bf16,1\n"
+    "name,m,n,k,dtype,w_dtype,count\nup,16,4096,4096,bf16,,3\nlow,16,4096,4096,fp8,,4\nawq,16,4096,4096,fp16,awq,5\n"
 )
 NAME = "=1+1 </td><script>document.title='run'</script><img src=x> [red]"
+BROWSER = shutil.which("chromium-headless-shell") or shutil.which("chromium")
 
 
-def test_priced_rows_are_the_models_and_the_others_keep_their_share(tmp_path):
-    result = kirigemm("forecast", saved(tmp_path, MIXED), "--gpu", "h200", "--gpu", "h100-sxm", "--json").json()
-    up, low, heads = result["gemms"][:3]
-    dense, sparse = (kg.select(kg.Problem(16, 4096, 4096, sparse=each), "h200") for each in (False, True))
-    assert [up[key] for key in ("m", "n", "k", "batch", "dtype", "count", "gpu")] == [
-        16,
-        4096,
-        4096,
-        1,
-        "bf16",
-        3,
-        "h200",
-    ]
-    assert (up["latency_us"], up["bound"], up["config"]) == (dense.latency_us, dense.bound, str(dense.config))
-    assert up["sparse_gain"] == dense.latency_us / sparse.latency_us
-    assert (low["latency_us"], low["not_priced"], low["flops_share"]) == (None, "no kernel for fp8", 4 / 12)
-    assert (heads["latency_us"], heads["not_priced"], heads["flops_share"]) == (None, "no kernel for a batch", 5 / 12)
-    h200, h100 = result["totals"]
-    assert (h200["total_us"], h200["priced_flops_share"]) == (3 * dense.latency_us, 3 / 12)
-    assert (h100["evidence"], h100["median_error"]) == ("datasheet", None)
-    assert h100["total_us"] > h200["total_us"]
+def latency_us(gpu, *arguments, **fields):
+    return kg.select(kg.Problem(*arguments, **fields), gpu).latency_us
+
+
+def by_name(tmp_path, text, gpu, **options):
+    return {row.name: row for row in forecast(saved(tmp_path, text), gpu, **options).gemms}
+
+
+def test_rows_and_totals_are_the_models(tmp_path):
+    result = kirigemm("forecast", saved(tmp_path, MIXED), "--gpu", "h200", "--json").json()
+    (up, low, awq), (total,) = result["gemms"], result["totals"]
+    bf16, fp8, sparse, sparse_fp8 = (
+        latency_us("h200", 16, 4096, 4096, dtype, is_sparse)
+        for is_sparse in (False, True)
+        for dtype in ("bf16", "e4m3")
+    )
+    expected = {"m": 16, "n": 4096, "k": 4096, "batch": 1, "dtype": "bf16", "count": 3, "gpu": "h200"}
+    expected |= {"latency_us": bf16, "fp8_gain": bf16 / fp8, "sparse_gain": bf16 / sparse, "kernel_family": "hopper"}
+    assert {key: up[key] for key in expected} == expected
+    assert (low["dtype"], low["out_dtype"], low["latency_us"], low["fp8_gain"]) == ("e4m3", "bf16", fp8, None)
+    assert (awq["latency_us"], awq["flops_share"]) == (None, 5 / 12)
+    assert "fp16 by awq" in awq["not_priced"]
+    assert [
+        total[key] for key in ("total_us", "fp8_total_us", "sparse_total_us", "priced_flops_share")
+    ] == pytest.approx([3 * bf16 + 4 * fp8, 7 * fp8, 3 * sparse + 4 * sparse_fp8, 7 / 12])
+    assert sum(part["time_share"] for part in total["basis"] if part["figure"] == "as given") == pytest.approx(1)
+
+
+def test_each_gemm_is_priced_as_the_file_gives_it(tmp_path):
+    rows = by_name(tmp_path, KINDS, "h200")
+    assert rows["gradient"].latency_us == latency_us("h200", 48, 64, 40, layout="tn")
+    assert rows["heads"].latency_us == latency_us("h200", 24, 32, 64, batch=4, layout="nn")
+    assert rows["mixed"].latency_us == latency_us(
+        "h200", 32, 64, 128, "e5m2", w_dtype="e4m3", out_dtype="e4m3", layout="nn"
+    )
+    assert rows["mixed"].latency_us > rows["low"].latency_us  # by its copy of w
+    assert (rows["exact"].out_dtype, rows["single"].kernel_family) == ("int32", "portable")
+    assert (rows["blocks"].kernel_family, rows["blocks"].median_error) == (None, None)
+    assert rows["blocks"].latency_us == latency_us("h200", 16, 128, 256, "e4m3", scale_block=128)
+    assert {row.dtype for row in by_name(tmp_path, KINDS, "h200", dtype="int8").values()} == {"int8"}
+
+
+def test_a_card_says_what_it_lacks(tmp_path):
+    a100, mi210, mi300x = (by_name(tmp_path, MIXED, gpu) for gpu in ("a100", "mi210", "mi300x"))
+    assert "does not multiply e4m3" in a100["up"].fp8_not_priced
+    assert "does not multiply e4m3" in a100["low"].not_priced
+    assert (a100["up"].fp8_gain, a100["up"].sparse_kernel_family) == (None, "portable")
+    assert "does not multiply sparse" in mi210["up"].sparse_not_priced
+    assert (mi300x["low"].dtype, mi300x["low"].kernel_family) == ("e4m3fnuz", "triton")
+    assert (mi300x["up"].sparse_gain > 1, mi300x["up"].sparse_kernel_family) == (True, None)
+    assert by_name(tmp_path, "name,m,n,k,dtype\namd,1,64,64,f8_fnuz_r", "h200")["amd"].kernel_family == "hopper"
+
+
+def test_a_changed_card_keeps_apart_from_its_base_and_claims_no_error(tmp_path):
+    profile = saved(tmp_path, 'version = 1\nbase = "h200"\nsm_count = 66\n', "h200.toml")
+    result = forecast(saved(tmp_path, MIXED), ["h200", kg.gpu("h200", dram_gb_per_s=1000), profile, "h200"])
+    base, slower, _ = result.totals
+    assert len({total.gpu for total in result.totals}) == 3
+    assert slower.total_us > base.total_us
+    assert [row.median_error is not None for row in result.gemms if row.name == "up"] == [True, False, False]
+    assert result.to_html().count("<svg") == 9
 
 
 def test_the_table_tells_what_it_does_not_price_or_list(tmp_path):
-    text = kirigemm("forecast", saved(tmp_path, MIXED), "--top", 1).stdout
-    assert re.search(r"heads .* 41\.7% +no kernel for a batch", text)
+    text = kirigemm("forecast", saved(tmp_path, MIXED), "--gpu", "a100", "--gpu", "rx-7900-xtx", "--top", 1).stdout
+    assert re.search(r"awq .* 41\.7% +The model knows no product of fp16 by awq", text)
     assert "And 1 more, with 33.3% of the FLOPs" in text
-    assert "h100-sxm: kirigemm's Hopper kernels; evidence: datasheet. The error on this card has not been" in text
+    assert "No 2:4 gain for 1 of 1" in text
+    assert re.search("rx-7900-xtx +as given +100.0% +triton +datasheet +not measured", text)
 
 
-def test_another_type_is_priced_only_on_request(tmp_path):
-    path = saved(tmp_path, "m,n,k,dtype,bias,w_layout\n8,64,64,fp32,true,kn\n")
-    assert forecast(path, "h200").totals[0].total_us is None
-    assert "no kernel for fp32" in forecast(path).to_html()
-    (row,) = forecast(path, "h200", dtype="fp16").gemms
-    assert (row.dtype, row.not_priced, row.left_out) == ("fp16", None, "bias, copy of w")
+def test_without_a_card_it_totals_every_one(tmp_path):
+    text = kirigemm("forecast", saved(tmp_path, "m,n,k\n1,64,64\n0,64,64\n")).stdout
+    assert all(re.search(rf"^{name} +100.0%", text, re.MULTILINE) for name in hardware.profile_names())
 
 
-@pytest.mark.parametrize(
-    ("tokens", "prefix"),
-    [
-        pytest.param(1, "", marks=pytest.mark.xfail(strict=True, reason="the model's time is 8.2% too short")),
-        *((tokens, "") for tokens in (64, 2048)),
-        *((tokens, "sparse_") for tokens in (1, 64, 2048)),
-    ],
-)
-def test_llamas_layers_are_within_8_percent_of_their_timings(tmp_path, tokens, prefix):
-    with (ROOT / "timings/h200-peers.csv").open() as file:
-        timed = {(int(row["m"]), int(row["n"]), int(row["k"])): row for row in csv.DictReader(file)}
-    rows = forecast(read(saved(tmp_path, LLAMA_8B), tokens=tokens), "h200").gemms
-    layers = [row for row in rows if row.name != "lm_head"]  # which has not been timed
-    measured_us = sum(float(timed[row.m, row.n, row.k][f"{prefix or 'dense_'}us"]) * row.count for row in layers)
-    predicted_us = sum(getattr(row, f"{prefix}latency_us") * row.count for row in layers)
-    assert predicted_us == pytest.approx(measured_us, rel=0.08)
+@pytest.mark.parametrize("tokens", [1, 64, 2048])
+def test_llamas_total_is_within_8_percent_of_its_timings(tmp_path, tokens):
+    timed = list(csv.DictReader((ROOT / f"timings/llama-3.1-8b/h200-{tokens}.csv").read_text().splitlines()))
+    result = forecast(read(saved(tmp_path, LLAMA_8B), tokens=tokens), "h200")
+    fields = ("m", "n", "k", "count")
+    assert [[int(row[f]) for f in fields] for row in timed] == [
+        [getattr(row, f) for f in fields] for row in result.gemms
+    ]
+    for column, predicted_us in (
+        ("dense_us", result.totals[0].total_us),
+        ("sparse_us", result.totals[0].sparse_total_us),
+    ):
+        assert predicted_us == pytest.approx(sum(float(row[column]) * int(row["count"]) for row in timed), rel=0.08)
 
 
-def test_the_stated_error_is_the_published_one(tmp_path):
-    (total,) = forecast(saved(tmp_path, MIXED), "h200").totals
-    line = f"predicted time | {total.median_error:.1%} | {total.sparse_median_error:.1%} |"
-    assert line in (ROOT / "docs/performance.md").read_text()
+def test_the_stated_errors_are_the_published_ones():
+    dense, sparse = (KNOWN_ERRORS["h200", "hopper", group].median for group in ("dense", "2:4"))
+    assert f"predicted time | {dense:.1%} | {sparse:.1%} |" in (ROOT / "docs/performance.md").read_text()
 
 
 def test_names_stay_text(tmp_path):
@@ -101,11 +136,11 @@ def test_names_stay_text(tmp_path):
     assert not re.search("<(script|img|link)", page)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-@pytest.mark.parametrize("width", [500, 1400])
+@pytest.mark.skipif(not BROWSER, reason="needs chromium-headless-shell or chromium on PATH")
+@pytest.mark.parametrize("width", [400, 1400])
 def test_the_report_in_a_browser(tmp_path, width):
     shapes = [{"name": NAME, "m": 1, "n": 1, "k": 1}, *([2**i, 4096, 512 * i] for i in range(1, 15))]
-    page = forecast(saved(tmp_path, shapes)).to_html()
+    page = forecast(saved(tmp_path, shapes), ["h200", "mi210"]).to_html()
     probe = """<script>onload = () => {
         const charts = [...document.querySelectorAll("svg")];
         const clipped = charts.flatMap(chart => [...chart.children].filter(part => {
@@ -119,14 +154,22 @@ def test_the_report_in_a_browser(tmp_path, width):
     # The page's policy would block the probe, and would hide a script that came from a name.
     path = saved(tmp_path, page.replace("Content-Security-Policy", "none") + probe, "report.html")
     flags = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update"
-    command = ["chromium", *flags.split(), *["--no-sandbox"] * (os.geteuid() == 0), f"--window-size={width},900"]
+    command = [BROWSER, *flags.split(), *["--no-sandbox"] * (os.geteuid() == 0), f"--window-size={width},900"]
     command += [f"--user-data-dir={tmp_path / 'browser'}", "--dump-dom", path.as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    assert "<body>6,0,false,0,Forecast for workload</body>" in shown
+    assert "<body>5,0,false,0,Forecast for workload</body>" in shown
 
 
 def test_a_name_outside_the_terminals_encoding_is_escaped(tmp_path):
-    command = [sys.executable, "-m", "kirigemm", "forecast", saved(tmp_path, "name,m,n,k\n層,1,64,64\n")]
+    command = [
+        sys.executable,
+        "-m",
+        "kirigemm",
+        "forecast",
+        saved(tmp_path, "name,m,n,k\n層,1,64,64\n"),
+        "--gpu",
+        "h200",
+    ]
     assert b"\\u5c64" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
 
@@ -146,25 +189,3 @@ def test_the_manuals_example_runs_without_torch_or_native_code(tmp_path):
     check = "import sys; assert not {'torch', 'kirigemm._native'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", example + check], cwd=tmp_path, check=True, capture_output=True)
     assert "Roofline" in (tmp_path / "report.html").read_text()
-
-
-def test_precompile_leaves_nothing_for_the_first_call_to_compile(tmp_path, monkeypatch):
-    monkeypatch.setenv("KIRIGEMM_CACHE_DIR", str(tmp_path / "cache"))
-    arguments = ("precompile", saved(tmp_path, MIXED), "--gpu", "h200", "--sparse", "--json")
-    first = kirigemm(*arguments).json()
-    assert (first["kernels"], first["compiled"], len(first["skipped"])) == (2, 2, 2)
-    assert kirigemm(*arguments).json()["compiled"] == 0
-    problem = kg.Problem(16, 4096, 4096, sparse=True)
-    layout = {"x_stride": 4096, "w_stride": 4096, "out_strides": (4096, 1), "out_aligned": True}
-    launch = hopper.launch(problem, kg.select(problem, "h200").config, hardware.profile("h200"), **layout)
-    assert jit.is_cached(launch.source, "sm_90")
-
-
-def test_precompile_fails_when_it_can_keep_nothing(tmp_path, monkeypatch):
-    path = saved(tmp_path, MIXED)
-    monkeypatch.setenv("KIRIGEMM_CACHE_DIR", str(path / "cache"))
-    assert "Cannot write" in kirigemm("precompile", path, "--gpu", "h200").error(status=1)
-    assert (
-        "no kernel for fp32"
-        in kirigemm("precompile", saved(tmp_path, "m,n,k,dtype\n1,1,1,f32"), "--gpu", "h200").error()
-    )

@@ -39,7 +39,7 @@ CALLS = {
     "GemmAndBiasTunableOp_BFloat16_TN,tn_64_8_32_ld_32_32_64": Gemm(8, 64, 32, 1, *BF16, bias=True),
     '"GemmStridedBatchedTunableOp_Half_NN";"nn_64_8_32_B_6";"Default";"inf"': Gemm(8, 64, 32, 6, *FP16, "mk", "kn"),
     "ScaledGemmTunableOp_Float8_e4m3fnuz_Float8_e5m2fnuz_BFloat16_TN,tn_64_8_32_ld_32_32_64_rw_0_bias_None,x,1": Gemm(
-        8, 64, 32, 1, "fp8_e5m2fnuz", "fp8_e4m3fnuz", "bf16"
+        8, 64, 32, 1, "e5m2fnuz", "e4m3fnuz", "bf16"
     ),
     "    std::make_tuple(64, 8, 32, true, false),": Gemm(8, 64, 32),
 }

@@ -15,7 +15,7 @@ SAMPLES = {
     "tunableop/vllm_results0_excerpt.csv": (8, Gemm(64, 32000, 8192, 1, *FP16)),
     "torch_profiler/bert_small_h100.json.gz": (26, Gemm(141, 512, 512, 1, *BF16, bias=True)),
     "torch_profiler/vllm_decode_cudagraph.json.gz": (1, Gemm(32, 201088, 2880, 1, *BF16)),
-    "aiter/a8w8_blockscale_untuned_gemm.csv": (80, Gemm(16, 1536, 7168, 1, "8-bit", "8-bit")),
+    "aiter/a8w8_blockscale_untuned_gemm.csv": (80, Gemm(16, 1536, 7168, 1, "fp8", "fp8", scale_block=128)),
     "aiter/bf16_untuned_batched_gemm.csv": (26, Gemm(1, 1280, 8192, 16)),
     "aiter/qwen3_8b_bf16_tuned_gemm.csv": (10, Gemm(1, 24576, 4096, 1, *BF16)),
     "deepbench/train_gemm.csv": (152, Gemm(16, 2560, 2560, w_layout="kn")),
@@ -29,7 +29,8 @@ SAMPLES = {
 def test_a_sample_gives_its_calls_and_all_reach_the_forecast(name):
     workload = read(public(f"shape-files/{name}"))
     assert (sum(workload.counts.values()), next(iter(workload.counts))) == SAMPLES[name]
-    assert sum(row.count for row in forecast(workload, "h200").gemms) == SAMPLES[name][0]
+    result = forecast(workload, ["h200", "mi300x"])
+    assert sum(row.count for row in result.gemms if row.latency_us) == 2 * SAMPLES[name][0]
 
 
 def test_bert_is_counted_once_however_its_operators_nest():

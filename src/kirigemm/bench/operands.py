@@ -1,8 +1,14 @@
 """Random operands for timings, on the current device."""
 
+from dataclasses import replace
+
 import torch
 
+from kirigemm import sparse
+from kirigemm.bench import timing
 from kirigemm.dtypes import INT8, DType
+
+INT8_SPREAD = 32  # the standard deviation of random int8 values; that of the other types is 1
 
 
 def torch_type(dtype: DType) -> torch.dtype:
@@ -13,4 +19,15 @@ def torch_type(dtype: DType) -> torch.dtype:
 def random(shape: tuple[int, ...], dtype: DType, device: int | str = "cuda") -> torch.Tensor:
     """Normal values, which for int8 are spread as a quantised layer's are. Zeros would draw less power."""
     values = torch.randn(shape, device=device, dtype=torch.float32 if dtype.bits == 32 else torch.bfloat16)
-    return (values.mul_(32).clamp_(-127, 127) if dtype is INT8 else values).to(torch_type(dtype))
+    return (values.mul_(INT8_SPREAD).clamp_(-127, 127) if dtype is INT8 else values).to(torch_type(dtype))
+
+
+def laid_out(shape: tuple[int, ...], dtype: DType, row_major: bool, device: int | str = "cuda") -> torch.Tensor:
+    """Random matrices that lie by rows or by columns."""
+    return random(shape, dtype, device) if row_major else random((*shape[:-2], *shape[:-3:-1]), dtype, device).mT
+
+
+def compressed(pruned: torch.Tensor) -> list[sparse.SparseMatrix]:
+    """The `timing.rotation` of a 2:4 weight."""
+    matrix = sparse.compress(pruned)
+    return [replace(matrix, data=data) for data in timing.rotation(matrix.data)]

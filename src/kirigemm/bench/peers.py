@@ -2,33 +2,28 @@
 
 import contextlib
 import ctypes
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from kirigemm import __version__, cards, jit, ops, selection, sparse, steps
-from kirigemm.bench import cusparselt, timing
-from kirigemm.bench.results import Result
-from kirigemm.bench.suite import Shape
-from kirigemm.dtypes import as_dtype
-from kirigemm.errors import KirigemmError, UnavailableError
+from kirigemm import __version__, cards, families, jit, selection
+from kirigemm.bench import contenders, cusparselt, timing
+from kirigemm.bench.contenders import SPARSE, Case, Run, Weight
+from kirigemm.bench.results import OURS, Result
+from kirigemm.errors import KirigemmError, UnavailableError, UnsupportedError
 from kirigemm.hardware import Gpu
 from kirigemm.jit import nvrtc
 from kirigemm.jit.libraries import open_first
-from kirigemm.kernels.gemm import packed
 from kirigemm.problem import Problem
-
-# Multiplies by the weight copy that an index below `timing.MAX_CALLS` picks, and returns the result.
-Run = Callable[[int], torch.Tensor]
+from kirigemm.workloads import Gemm
+from kirigemm.workloads._precompile import Form, needs
+from kirigemm.workloads._problems import problem_of
 
 _DEVICE = "cuda"
-# Results have unit variance. This allows for a peer that rounds partial sums to bf16, but not for a lost step of k.
-_RELATIVE_ERROR, _ABSOLUTE_ERROR = 2**-7, 2**-5
 
 
-def stamp(dtype: str, with_sparse: bool) -> dict[str, str]:
+def stamp(with_sparse: bool) -> dict[str, str]:
     """What a measurement on the current device depends on. Raises if nothing can be measured there."""
     if not torch.cuda.is_available():
         raise UnavailableError(
@@ -39,114 +34,51 @@ def stamp(dtype: str, with_sparse: bool) -> dict[str, str]:
         versions["cusparselt"] = "unavailable"
         with contextlib.suppress(KirigemmError):  # each shape will report why
             versions["cusparselt"] = cusparselt.version()
-    return {"gpu": _gpu().title, "dtype": as_dtype(dtype).name, "kirigemm": __version__, **versions}
+    return {"gpu": _gpu().title, "kirigemm": __version__, **versions}
 
 
-def measure(groups: Mapping[Shape, str], dtype: str, with_sparse: bool) -> Iterator[Result]:
-    """A result for each shape, those of one weight together. A contender's failure is noted, and the rest go on."""
-    _precompile([Problem(*shape, dtype, is_sparse) for shape in groups for is_sparse in {False, with_sparse}])
-    contenders = [name for name in _SET_UPS if with_sparse or name not in _SPARSE]
-    for n, k in dict.fromkeys(shape[1:] for shape in groups):
-        weight = _Weight(n, k, dtype)
-        for shape, group in groups.items():
-            if shape[1:] == (n, k):
+def measure(results: Sequence[Result], with_sparse: bool) -> Iterator[Result]:
+    """Fills in each result, those of one weight together. What a contender cannot do is noted, and the rest go on."""
+    names = [name for name in contenders.SET_UPS if with_sparse or name not in SPARSE]
+    by_weight: dict[Gemm, list[Result]] = {}
+    for result in results:
+        by_weight.setdefault(result.gemm._replace(m=0, x_layout="mk", bias=False), []).append(result)
+    _precompile([result.gemm for result in results], with_sparse)
+    for sharing in by_weight.values():
+        weight = None
+        for result in sharing:
+            if problem := _predicted(result, names):
+                weight = weight or Weight(problem, _DEVICE)
                 with contextlib.ExitStack() as resources:
-                    case = _Case(Result(shape, group), weight, resources)
-                    _time(case.result, _checked(case, contenders))
-                yield case.result
+                    _time(result, _checked(Case(result, problem, weight, resources), names))
+            yield result
 
 
-@dataclass
-class _Weight:
-    """A random weight in each form that a contender reads, made when first asked for."""
-
-    n: int
-    k: int
-    dtype: str
-
-    def random(self, rows: int, seed: int) -> torch.Tensor:
-        generator, dtype = torch.Generator(_DEVICE).manual_seed(seed), getattr(torch, as_dtype(self.dtype).array_name)
-        return torch.randn(rows, self.k, generator=generator, dtype=dtype, device=_DEVICE)
-
-    @functools.cached_property
-    def dense(self) -> list[torch.Tensor]:
-        # Not the pruned weight: zeros draw less power, and would let the dense contenders run at a higher clock.
-        return timing.rotation(self.random(self.n, seed=0).mul_(self.k**-0.5))
-
-    @functools.cached_property
-    def pruned(self) -> torch.Tensor:
-        pruned: torch.Tensor = sparse.prune(self.dense[0])
-        return pruned
-
-    @functools.cached_property
-    def compressed(self) -> list[sparse.SparseMatrix]:
-        matrix = sparse.compress(self.pruned)
-        return [replace(matrix, data=data) for data in timing.rotation(matrix.data)]
+def _predicted(result: Result, names: Sequence[str]) -> Problem | None:
+    """Notes the model's picks. Gives the dense problem, or None if no kernel of ours runs it."""
+    gpu, problems = _gpu(), {}
+    for name in filter(OURS.__contains__, names):
+        with _noting_failure(result, name):
+            problem = problem_of(result.gemm, gpu, sparse=name in SPARSE)
+            families.running(problem.kind, gpu)
+            choice = selection.select(problem, gpu)
+            problems[name], result.predicted_us[name], result.configs[name] = (
+                problem,
+                choice.latency_us,
+                str(choice.config),
+            )
+    return problems.get("dense")
 
 
-@dataclass
-class _Case:
-    """One shape's operands, which the contenders share."""
-
-    result: Result
-    weight: _Weight
-    resources: contextlib.ExitStack[bool | None]
-
-    @functools.cached_property
-    def x(self) -> torch.Tensor:
-        return self.weight.random(self.result.shape[0], seed=1)
-
-    def poisoned_output(self) -> torch.Tensor:
-        return self.x.new_full(self.result.shape[:2], float("nan"))
-
-
-def _ours(name: str, case: _Case) -> Run:
-    choice = selection.select(Problem(*case.result.shape, case.weight.dtype, name in _SPARSE), _gpu())
-    case.result.predicted_us[name], case.result.configs[name] = choice.latency_us, str(choice.config)
-    weights = case.weight.compressed if name in _SPARSE else case.weight.dense
-    x, out = case.x, case.poisoned_output()
-    return lambda index: ops.linear(x, weights[index % len(weights)], out=out)
-
-
-def _cublas(case: _Case) -> Run:
-    x, weights, out = case.x, [weight.T for weight in case.weight.dense], case.poisoned_output()
-    return lambda index: torch.mm(x, weights[index % len(weights)], out=out)
-
-
-def _cusparselt(case: _Case) -> Run:
-    x, pruned = cusparselt.pad_tokens(case.x), case.weight.pruned
-    plan = case.resources.enter_context(cusparselt.Plan(pruned, len(x)))
-    plan.search(x, pruned)
-    case.result.configs["cusparselt"] = str(plan)
-    weights = timing.rotation(plan.compress(pruned))
-    return lambda index: plan(x, weights[index % len(weights)])
-
-
-_SET_UPS: dict[str, Callable[[_Case], Run]] = {
-    "dense": functools.partial(_ours, "dense"),
-    "cublas": _cublas,
-    "sparse": functools.partial(_ours, "sparse"),
-    "cusparselt": _cusparselt,
-}
-_SPARSE = ("sparse", "cusparselt")
-
-
-def _checked(case: _Case, contenders: Sequence[str]) -> dict[str, Run]:
+def _checked(case: Case, names: Sequence[str]) -> dict[str, Run]:
     """The contenders that could be set up and gave the right product."""
-
-    @functools.lru_cache(maxsize=1)
-    def expected(is_sparse: bool) -> torch.Tensor:
-        return case.x.float() @ (case.weight.pruned if is_sparse else case.weight.dense[0]).float().T
-
     runs = {}
-    for name in contenders:
-        with _noting_failure(case.result, name):
-            run = _SET_UPS[name](case)
-            product = run(timing.MAX_CALLS - 1)[: len(case.x)].float()
-            right = torch.isclose(product, expected(name in _SPARSE), rtol=_RELATIVE_ERROR, atol=_ABSOLUTE_ERROR)
-            if wrong := right.numel() - int(right.count_nonzero()):
-                raise ArithmeticError(f"{wrong:,} of {right.numel():,} elements differ from the fp32 product")
-            runs[name] = run
+    for name in names:
+        if name not in case.result.skipped:
+            with _noting_failure(case.result, name):
+                run = contenders.SET_UPS[name](case)
+                case.check(run(timing.MAX_CALLS - 1), name in SPARSE)
+                runs[name] = run
     return runs
 
 
@@ -173,16 +105,19 @@ def _noting_failure(result: Result, *names: str) -> Iterator[None]:
         yield
     except Exception as error:  # a peer may raise anything
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        result.failures |= dict.fromkeys(names, reason)
+        noted = result.skipped if isinstance(error, UnsupportedError) else result.failures
+        noted |= dict.fromkeys(names, reason)
 
 
-def _precompile(problems: Sequence[Problem]) -> None:
+def _precompile(gemms: Sequence[Gemm], with_sparse: bool) -> None:
     """Fills the disk cache on every core. A kernel that fails here fails again, and is reported, when it is called."""
+    gpu, sources = _gpu(), set()
+    for gemm, sparse in itertools.product(gemms, {False, with_sparse}):
+        with contextlib.suppress(KirigemmError):
+            scale = "tensor" if contenders.is_scaled(problem_of(gemm, gpu).kind) else None
+            sources |= needs([gemm], gpu, Form(sparse, scale_a=scale, scale_b=scale)).sources
     with contextlib.suppress(KirigemmError):
-        gpu = _gpu()
-        jit.compile_all(
-            {source for problem in problems for source in steps.build(packed(problem), gpu).sources}, gpu.arch
-        )
+        jit.compile_all(sources, gpu.arch)
 
 
 def _gpu() -> Gpu:

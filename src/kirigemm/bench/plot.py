@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from kirigemm.bench.results import Result, Summary, summarise
 from kirigemm.errors import unknown_name
+from kirigemm.workloads import Gemm
 
 _MARKERS = "os^Dv"  # ten colours, and then the next marker
 _MAX_LEGEND_ENTRIES = 24
@@ -23,21 +24,26 @@ def check_format(path: Path) -> None:
 def save(path: Path, results: Sequence[Result], stamp: Mapping[str, str]) -> None:
     """Writes a picture in the format that the suffix of `path` names. At least one pair must have run."""
     summaries = summarise(results)
-    weights = list(dict.fromkeys(result.shape[1:] for result in results))
+    weights = list(dict.fromkeys(result.gemm._replace(m=0) for result in results))
+    kinds = {weight._kind_text for weight in weights}
+    labels = {
+        w: f"{w.batch} of " * (w.batch > 1) + f"{w.n} x {w.k}" + f", {w._kind_text}" * (len(kinds) > 1) for w in weights
+    }
     figure = Figure(figsize=(5 * len(summaries) + 2.5, 4.5), layout="constrained")
     for axes, summary in zip(figure.subplots(1, len(summaries), squeeze=False)[0], summaries, strict=True):
-        _panel(axes, summary, results, weights)
+        _panel(axes, summary, results, labels)
     if len(weights) <= _MAX_LEGEND_ENTRIES:
         figure.legend(*figure.axes[0].get_legend_handles_labels(), title="weight, N x K", loc="outside right center")
-    figure.supxlabel(", ".join(f"{name} {value}" for name, value in stamp.items()), fontsize="x-small", wrap=True)
+    facts = [f"{name} {value}" for name, value in stamp.items()] + list(kinds) * (len(kinds) == 1)
+    figure.supxlabel(", ".join(facts), fontsize="x-small", wrap=True)
     figure.savefig(path, dpi=130)
 
 
-def _panel(axes: Axes, summary: Summary, results: Sequence[Result], weights: Sequence[tuple[int, int]]) -> None:
-    for index, (n, k) in enumerate(weights):
-        speeds = {r.shape[0]: r.speed(summary.ours, summary.peer) for r in results if r.shape[1:] == (n, k)}
+def _panel(axes: Axes, summary: Summary, results: Sequence[Result], labels: Mapping[Gemm, str]) -> None:
+    for index, (weight, label) in enumerate(labels.items()):
+        speeds = {r.gemm.m: r.speed(summary.ours, summary.peer) for r in results if r.gemm._replace(m=0) == weight}
         tokens = sorted(speeds)
-        style = {"color": f"C{index % 10}", "marker": _MARKERS[index // 10 % len(_MARKERS)], "label": f"{n} x {k}"}
+        style = {"color": f"C{index % 10}", "marker": _MARKERS[index // 10 % len(_MARKERS)], "label": label}
         axes.plot(tokens, [speeds[m] or float("nan") for m in tokens], **style)  # type: ignore[arg-type]
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)

@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kirigemm.bench.suite import Shape
+from kirigemm.workloads import Gemm
+from kirigemm.workloads._forecast import csv_cell
 
 CSV_VERSION = 1
 
@@ -19,12 +20,15 @@ PAIRS = (("dense", "cublas"), ("sparse", "cublas"), ("sparse", "cusparselt"))
 
 @dataclass
 class Result:
-    """One shape. The dictionaries are keyed as `LABELS` is; a contender has a time or a failure."""
+    """One GEMM. The dictionaries are keyed as `LABELS` is; a contender has a time, has failed, or was skipped."""
 
-    shape: Shape
-    group: str  # the shapes of a group are averaged together
+    gemm: Gemm
+    group: str  # the GEMMs of a group are averaged together
+    count: int = 1  # of its calls in the workload
+    name: str = ""
     times_us: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # with the reason why each cannot run such a product
     predicted_us: dict[str, float] = field(default_factory=dict)
     configs: dict[str, str] = field(default_factory=dict)
 
@@ -42,13 +46,28 @@ class Summary:
     ours: str
     peer: str
     means: dict[str, float]  # geometric, by group
+    in_total: float  # of the sums over all their calls
     shapes: int
     worst: float
-    worst_shape: Shape
+    worst_shape: str
 
     @property
     def title(self) -> str:
         return f"{LABELS[self.ours]} over {LABELS[self.peer]}"
+
+
+@dataclass(frozen=True)
+class Total:
+    """One contender's time for all the calls of the GEMMs that it ran."""
+
+    contender: str
+    shapes: int
+    measured_us: float
+    predicted_us: float | None
+
+    @property
+    def error(self) -> float | None:
+        return None if self.predicted_us is None else self.predicted_us / self.measured_us - 1
 
 
 def summarise(results: Sequence[Result]) -> list[Summary]:
@@ -62,22 +81,38 @@ def summarise(results: Sequence[Result]) -> list[Summary]:
             groups.setdefault(result.group, []).append(speed)
         means = {group: statistics.geometric_mean(values) for group, values in groups.items()}
         worst, where = min(speeds, key=lambda pair: pair[0])
-        summaries.append(Summary(ours, peer, means, len(speeds), worst, where.shape))
+        ours_us, peer_us = (sum(r.times_us[name] * r.count for _, r in speeds) for name in (ours, peer))
+        summaries.append(Summary(ours, peer, means, peer_us / ours_us, len(speeds), worst, where.gemm._shape_text))
     return summaries
+
+
+def totals(results: Sequence[Result]) -> list[Total]:
+    found = []
+    for name in LABELS:
+        if timed := [result for result in results if name in result.times_us]:
+            measured_us = sum(result.times_us[name] * result.count for result in timed)
+            predicted_us = sum(result.predicted_us[name] * result.count for result in timed) if name in OURS else None
+            found.append(Total(name, len(timed), measured_us, predicted_us))
+    return found
 
 
 def to_dict(results: Sequence[Result], stamp: Mapping[str, str]) -> dict[str, Any]:
     return {
         "stamp": dict(stamp),
-        "results": [asdict(result) for result in results],
+        "results": [_fields(**asdict(result)) for result in results],
         "summary": [asdict(summary) for summary in summarise(results)],
+        "totals": [asdict(total) for total in totals(results)],
     }
 
 
+def _fields(gemm: Gemm, **others: object) -> dict[str, object]:
+    return gemm._asdict() | others
+
+
 def write_csv(path: Path, results: Iterable[Result], stamp: Mapping[str, str]) -> None:
-    """One row for each shape. Every row carries the stamp, so that rows of several runs can be joined."""
+    """One row for each GEMM. Every row carries the stamp, so that rows of several runs can be joined."""
     with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, [*_row(Result((0, 0, 0), "")), *stamp, "csv_version"], lineterminator="\n")
+        writer = csv.DictWriter(file, [*_row(Result(Gemm(0, 0, 0), "")), *stamp, "csv_version"], lineterminator="\n")
         writer.writeheader()
         writer.writerows({**_row(result), **stamp, "csv_version": CSV_VERSION} for result in results)
 
@@ -87,7 +122,9 @@ def _row(result: Result) -> dict[str, object]:
         return "" if value is None else f"{value:.3f}"
 
     return {
-        **dict(zip("mnk", result.shape, strict=True)),
+        **{name: csv_cell(value) for name, value in result.gemm._asdict().items()},
+        "name": csv_cell(result.name),
+        "count": result.count,
         "group": result.group,
         **{f"{name}_us": rounded(result.times_us.get(name)) for name in LABELS},
         **{f"{ours}_over_{peer}": rounded(result.speed(ours, peer)) for ours, peer in PAIRS},
@@ -95,4 +132,5 @@ def _row(result: Result) -> dict[str, object]:
         **{f"{name}_config": result.configs.get(name, "") for name in (*OURS, "cusparselt")},
         # Our own word comes first, so that a spreadsheet never takes a library's message for a formula.
         "failures": "; ".join(f"{name}: {reason}" for name, reason in result.failures.items()),
+        "skipped": "; ".join(f"{name}: {reason}" for name, reason in result.skipped.items()),
     }

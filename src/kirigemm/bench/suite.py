@@ -2,11 +2,9 @@
 
 import itertools
 import random
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from kirigemm.errors import InputError
 from kirigemm.problem import Problem
 
 Shape = tuple[int, int, int]
@@ -38,28 +36,8 @@ def regime(m: int) -> str:
     return "mid" if m <= 1024 else "large"
 
 
-def grouped(words: Iterable[str]) -> dict[Shape, str]:
-    """The shapes that `words` name, each with the group it is averaged in. A word is "suite", "other" or "MxNxK"."""
-    groups: dict[Shape, str] = {}
-    for word in words:
-        if word == "suite":
-            groups |= {shape: regime(shape[0]) for shape in SUITE}
-        elif word == "other":
-            groups |= dict.fromkeys(OTHER_SHAPES, "other")
-        else:
-            shape = _shape(word)
-            groups[shape] = regime(shape[0])
-    return groups
-
-
-def _shape(word: str) -> Shape:
-    sizes = re.fullmatch(r"(\d{1,20})[xX](\d{1,20})[xX](\d{1,20})", word)
-    if sizes is None:
-        raise InputError(f"A shape is MxNxK, such as 16x4096x4096, or 'suite' or 'other'; not {word!r}.")
-    problem = Problem(*map(int, sizes.groups()))  # type: ignore[arg-type]
-    if problem.flops == 0:
-        raise InputError(f"The shape {word} is empty, so there is nothing to time.")
-    return problem.m, problem.n, problem.k
+# The sets that `kirigemm bench` knows by name: each shape, with the group that it is averaged in.
+NAMED = {"suite": {shape: regime(shape[0]) for shape in SUITE}, "other": dict.fromkeys(OTHER_SHAPES, "other")}
 
 
 def random_shapes(seed: int) -> Iterator[Shape]:

@@ -1,5 +1,6 @@
 """The `kirigemm` command."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from kirigemm import __version__
-from kirigemm.cli import bench, calibrate, choices, machine, prune, workloads
+from kirigemm.cli import bench, calibrate, choices, forecast, machine, precompile, prune
 from kirigemm.errors import InputError, KirigemmError
 
 # Typer exports this subclass alone, whether it uses the installed Click or a copy of its own.
@@ -20,8 +21,8 @@ _app = typer.Typer(
 )
 _app.command(context_settings=_SIZES)(choices.select)
 _app.command(context_settings=_SIZES)(choices.explain)
-_app.command()(workloads.forecast)
-_app.command()(workloads.precompile)
+_app.command()(forecast.forecast)
+_app.command()(precompile.precompile)
 _app.command()(machine.gpus)
 _app.command()(machine.info)
 _app.command()(bench.bench)
@@ -41,6 +42,8 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status: 2 for a wrong argument, 1 for any other failure."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's names may lie outside the terminal's encoding
     try:
         return int(typer.main.get_command(_app).main(arguments, "kirigemm", standalone_mode=False) or 0)
     except _UsageError as error:

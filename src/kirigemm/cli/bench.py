@@ -1,35 +1,55 @@
 """`kirigemm bench`."""
 
 import importlib.util
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from kirigemm import workloads
 from kirigemm.bench import results, suite
 from kirigemm.bench.results import LABELS, OURS, PAIRS, Result
-from kirigemm.cli.choices import DTypeName
-from kirigemm.cli.output import JsonFlag, check_outputs, console, print_json, print_table
-from kirigemm.dtypes import as_dtype
-from kirigemm.errors import KirigemmError, UnavailableError
+from kirigemm.cli import inputs
+from kirigemm.cli.inputs import BatchExperts, EveryDType, Order, Tokens, Tp, Unfused
+from kirigemm.cli.output import JsonFlag, check_outputs, console, print_json, print_table, progress
+from kirigemm.errors import InputError, KirigemmError, UnavailableError, UnsupportedError
+from kirigemm.workloads import Gemm, Workload
+from kirigemm.workloads._problems import typed
+
+_OTHERWISE = "MxNxK, 'suite' (the default: 48 LLM shapes) or 'other' (13 more)"
 
 
 def bench(
-    shapes: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="SHAPE", help="MxNxK, 'suite' (the default: 48 LLM shapes) or 'other' (13 more)."),
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="INPUT", help=f"One file as for forecast, or any of {_OTHERWISE}.")
     ] = None,
-    dtype: DTypeName = "bf16",
+    tokens: Tokens = None,
+    tp: Tp = 1,
+    unfused: Unfused = False,
+    batch_experts: BatchExperts = False,
+    order: Order = None,
+    dtype: EveryDType = None,
     sparse: Annotated[bool, typer.Option("--sparse", help="Also time 2:4, against cuBLAS and cuSPARSELt.")] = False,
-    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a row for each shape.")] = None,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a row for each GEMM.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the speeds, as .png, .svg or .pdf.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time the model's picks against cuBLAS on this machine's GPU."""
-    groups, dtype = suite.grouped(shapes or ["suite"]), as_dtype(dtype).name
-    check_outputs(csv, plot)
+    words = words or ["suite"]
+    files = [Path(word) for word in words if word not in suite.NAMED and inputs.is_file(word, _OTHERWISE)]
+    if files and len(words) > 1:
+        raise InputError("A file is timed by itself, without other files or shapes.")
+    check_outputs(csv, plot, inputs=files)
+    if files:
+        read = workloads.read(
+            files[0], tokens=tokens, tp=tp, fused=not unfused, batch_experts=batch_experts, order=order
+        )
+        workload = typed(read, dtype)
+        wanted, notes = _of_workload(workload), workload.notes
+    else:
+        inputs.check_no_file_options(tokens is not None, tp != 1, unfused, batch_experts, order)
+        wanted, notes = _of_shapes(words, dtype), ()
     if plot:
         require("matplotlib")
         from kirigemm.bench import plot as drawing
@@ -38,15 +58,25 @@ def bench(
     require("torch")
     from kirigemm.bench import peers
 
-    stamp, measured = peers.stamp(dtype, sparse), []
-    for result in _with_progress(peers.measure(groups, dtype, sparse), len(groups)):
-        measured.append(result)
-        if csv:  # after every shape, so that an interrupted run keeps what it measured
-            results.write_csv(csv, measured, stamp)
+    stamp, measured = peers.stamp(sparse), []
+    with progress("Timing") as show:
+        for result in peers.measure(wanted, sparse):
+            measured.append(result)
+            show(len(measured), len(wanted), result.gemm._shape_text)
+            for name, reason in result.failures.items():
+                console(stderr=True).print(f"{LABELS[name]} failed on {result.gemm._shape_text}: {reason}")
+            if csv:  # after every shape, so that an interrupted run keeps what it measured
+                results.write_csv(csv, measured, stamp)
+    if all("dense" in result.skipped for result in measured):
+        reasons = dict.fromkeys(result.skipped["dense"] for result in measured)
+        raise UnsupportedError(f"None of the GEMMs can run here. {' '.join(list(reasons)[:5])}")
     if as_json:
-        print_json(results.to_dict(measured, stamp))
+        print_json(results.to_dict(measured, stamp) | {"notes": list(notes)})
     else:
-        _print_report(measured, stamp)
+        _print_times(measured, stamp)
+        _print_summary(measured, with_totals=bool(files))
+        if notes:
+            print("", *notes, sep="\n")
     if plot and results.summarise(measured):
         drawing.save(plot, measured, stamp)
     if failed := sum(any(name in result.failures for name in OURS) for result in measured):
@@ -58,41 +88,67 @@ def require(package: str) -> None:
         raise UnavailableError(f"This needs {package}, which is not installed. Run `pip install {package}`.")
 
 
-def _with_progress(measuring: Iterator[Result], total: int) -> Iterator[Result]:
-    from rich.progress import Progress  # slow to import, and the other commands do without
-
-    log = console(stderr=True)
-    with Progress(console=log, transient=True, disable=not log.is_terminal) as bar:
-        for done, result in enumerate(bar.track(measuring, total, description="Timing"), start=1):
-            if not log.is_terminal:
-                print(f"[{done}/{total}] {_name(result.shape)}", file=sys.stderr)
-            for name, reason in result.failures.items():
-                log.print(f"{LABELS[name]} failed on {_name(result.shape)}: {reason}")
-            yield result
+def _of_workload(workload: Workload) -> list[Result]:
+    names = workload.names
+    return [Result(gemm, suite.regime(gemm.m), n, ", ".join(names[gemm])) for gemm, n in workload.counts.items()]
 
 
-def _print_report(measured: Sequence[Result], stamp: Mapping[str, str]) -> None:
-    summaries = results.summarise(measured)
-    names = [name for name in LABELS if any(name in {*r.times_us, *r.failures} for r in measured)]
-    pairs = [pair for pair in PAIRS if set(pair) <= set(names)]
+def _of_shapes(words: Sequence[str], dtype: str | None) -> list[Result]:
+    groups: dict[Gemm, str] = {}
+    for word in words:
+        if word in suite.NAMED:
+            groups |= {Gemm(*shape): group for shape, group in suite.NAMED[word].items()}
+        else:
+            gemm = inputs.shape(word)
+            groups[gemm] = suite.regime(gemm.m)
+    gemms = typed(Workload("", "shapes", dict.fromkeys(groups, 1), {}, ()), dtype).counts
+    return [Result(gemm, group) for gemm, group in zip(gemms, groups.values(), strict=True)]
+
+
+def _print_times(measured: Sequence[Result], stamp: Mapping[str, str]) -> None:
+    names = [name for name in LABELS if any(name in {*r.times_us, *r.failures, *r.skipped} for r in measured)]
+    columns: dict[str, tuple[str, list[object]]] = {
+        "name": ("", [r.name for r in measured]),
+        "MxNxK": (">", [r.gemm._shape_text for r in measured]),
+        "type": ("", [r.gemm._kind_text for r in measured]),
+        "calls": (",", [r.count for r in measured]),
+    }
+    for heading, usual in (("name", ""), ("calls", 1)):
+        if set(columns[heading][1]) == {usual}:
+            del columns[heading]
+    for name in names:
+        columns[f"{LABELS[name]}\nus"] = (",.1f", [r.times_us.get(name) for r in measured])
+        if name in OURS:
+            columns[f"{name}\npredicted"] = (",.1f", [r.predicted_us.get(name) for r in measured])
+    for ours, peer in PAIRS:
+        if {ours, peer} <= set(names):
+            columns[f"{ours} over\n{LABELS[peer]}"] = (".2f", [r.speed(ours, peer) for r in measured])
     print(", ".join(f"{name} {value}" for name, value in stamp.items()), end="\n\n")
-    print_table(
-        {
-            "M x N x K": ">",
-            **{f"{LABELS[name]}\nus": ",.1f" for name in names},
-            **{f"{ours} over\n{LABELS[peer]}": ".2f" for ours, peer in pairs},
-        },
-        ((_name(r.shape), *map(r.times_us.get, names), *(r.speed(*pair) for pair in pairs)) for r in measured),
-    )
-    if not summaries:
-        return
-    groups = list(dict.fromkeys(result.group for result in measured))
-    print("\nTimes as fast, as geometric means\n")
-    print_table(
-        {"": "", "shapes": "d", **dict.fromkeys((*groups, "worst"), ".3f"), "at": ""},
-        ((s.title, s.shapes, *map(s.means.get, groups), s.worst, _name(s.worst_shape)) for s in summaries),
-    )
+    rows = zip(*(cells for _, cells in columns.values()), strict=True)
+    print_table({heading: spec for heading, (spec, _) in columns.items()}, rows, fold=False)
+    if skipped := [(r, name, reason) for r in measured for name, reason in r.skipped.items()]:
+        print("\nNot run\n")
+        reasons = ((r.gemm._shape_text, r.gemm._kind_text, LABELS[name], why) for r, name, why in skipped)
+        print_table({"MxNxK": ">", "type": "", "by": "", "reason": ""}, reasons, fold=False)
 
 
-def _name(shape: suite.Shape) -> str:
-    return "x".join(map(str, shape))
+def _print_summary(measured: Sequence[Result], with_totals: bool) -> None:
+    if with_totals and (totals := results.totals(measured)):
+        print("\nTotals, over all the calls of the GEMMs that each ran\n")
+        print_table(
+            {
+                "": "",
+                f"of {len(measured):,} GEMMs": ",",
+                "measured us": ",.1f",
+                "predicted us": ",.1f",
+                "error": "+.1%",
+            },
+            ((LABELS[t.contender], t.shapes, t.measured_us, t.predicted_us, t.error) for t in totals),
+        )
+    if summaries := results.summarise(measured):
+        groups = list(dict.fromkeys(result.group for result in measured))
+        print("\nTimes as fast: each group's geometric mean, and in total time\n")
+        print_table(
+            {"": "", "shapes": "d", **dict.fromkeys((*groups, "in total", "worst"), ".3f"), "at": ""},
+            ((s.title, s.shapes, *map(s.means.get, groups), s.in_total, s.worst, s.worst_shape) for s in summaries),
+        )

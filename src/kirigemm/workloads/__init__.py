@@ -1,6 +1,7 @@
 """The GEMMs of a whole workload: read from the files that people have, and priced without a GPU."""
 
-from kirigemm.workloads._pricing import Forecast, forecast
+from kirigemm.workloads._forecast import Forecast
+from kirigemm.workloads._pricing import forecast
 from kirigemm.workloads._reading import read
 from kirigemm.workloads._workload import Gemm, Workload
 

@@ -9,8 +9,8 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # 
 _WIDTH, _HEIGHT = 480, 320
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 28, 12, 46
 _MAX_TICKS = 8
-_BAR_PITCH, _BAR_HEIGHT, _BAR_LEFT, _BAR_ROOM = 34, 13, 150, 210
-_MAX_LABEL_LENGTH = 18
+_BAR_HEIGHT, _BAR_GAP, _BAR_LEFT, _BAR_ROOM = 12, 8, 180, 190
+_MAX_LABEL_LENGTH = 20
 
 
 def add(parent: Element, tag: str, text: str | None = None, **attributes: object) -> Element:
@@ -35,6 +35,13 @@ def decades(title: str, values: Sequence[float]) -> Axis:
     low, high = math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 1
     step = math.ceil((high - low) / _MAX_TICKS)
     return Axis(title, [10.0**power for power in range(low, high + step, step)])
+
+
+def even(title: str, values: Sequence[float]) -> Axis:
+    """In steps of a quarter, or of as many doublings of that as it takes."""
+    step = 0.25 * 2 ** math.ceil(math.log2(max(4 * (max(values) - min(values)) / _MAX_TICKS, 1)))
+    ticks = range(math.floor(min(values) / step), math.floor(max(values) / step) + 2)
+    return Axis(title, [tick * step for tick in ticks], log=False)
 
 
 class Plot:
@@ -65,29 +72,27 @@ class Plot:
         return _LEFT + across * self._x.fraction(x), _TOP + up * (1 - self._y.fraction(y))
 
 
-def bars(parent: Element, label: str, groups: Sequence[tuple[str, Sequence[float]]], unit: str) -> None:
-    """A pair of bars for each name."""
-    svg = _svg(parent, label, _BAR_PITCH * len(groups))
+def bars(
+    parent: Element, label: str, groups: Sequence[tuple[str, Sequence[float]]], colours: Sequence[str], unit: str
+) -> None:
+    """For each name, a bar of each colour."""
+    group_height = (_BAR_HEIGHT + 1) * len(colours)
+    svg = _svg(parent, label, (group_height + _BAR_GAP) * len(groups))
     longest = max(value for _, values in groups for value in values) or 1
     for index, (name, values) in enumerate(groups):
-        top = index * _BAR_PITCH + 2
+        top = index * (group_height + _BAR_GAP) + _BAR_GAP // 2
         short = name if len(name) <= _MAX_LABEL_LENGTH else name[: _MAX_LABEL_LENGTH - 1] + "…"
-        add(add(svg, "text", short, x=_BAR_LEFT - 8, y=top + _BAR_HEIGHT + 4, text_anchor="end"), "title", name)
-        for place, value in enumerate(values):
+        add(add(svg, "text", short, x=_BAR_LEFT - 8, y=top + group_height / 2 + 4, text_anchor="end"), "title", name)
+        for place, (value, colour) in enumerate(zip(values, colours, strict=True)):
             y, width = top + place * (_BAR_HEIGHT + 1), _BAR_ROOM * value / longest
-            add(svg, "rect", x=_BAR_LEFT, y=y, width=width, height=_BAR_HEIGHT, fill=COLOURS[place])
-            add(
-                svg,
-                "text",
-                f"{value:,.1f} {unit}" if value < 1e8 else f"{value:.2e} {unit}",
-                x=_BAR_LEFT + width + 5,
-                y=y + _BAR_HEIGHT - 2,
-            )
+            amount = f"{value:,.1f} {unit}" if value < 1e7 else f"{value:.2e} {unit}"
+            add(svg, "rect", x=_BAR_LEFT, y=y, width=width, height=_BAR_HEIGHT, fill=colour)
+            add(svg, "text", amount, x=_BAR_LEFT + width + 5, y=y + _BAR_HEIGHT - 2, class_="amount")
 
 
-def legend(parent: Element, names: Iterable[str]) -> None:
+def legend(parent: Element, names: Iterable[str], colours: Sequence[str]) -> None:
     keys = add(parent, "ul", class_="legend")
-    for name, colour in zip(names, COLOURS, strict=False):
+    for name, colour in zip(names, colours, strict=False):
         add(keys, "li", name, style=f"border-color: {colour}")
 
 

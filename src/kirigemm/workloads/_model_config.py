@@ -1,7 +1,7 @@
 """The linear layers of one forward pass, on one GPU, from a Hugging Face config.json."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from kirigemm.errors import FormatError, InputError, UnsupportedError, unknown_name
 from kirigemm.workloads._values import element_type, shown, whole
@@ -9,19 +9,31 @@ from kirigemm.workloads._workload import Gemm, Tally, printable
 
 _MAX_LAYERS = 10_000
 _NEVER_QUANTIZED = ("lm_head", "router", "shared_router")
+_EXPERTS_APART = "Each is a call of its own; --batch-experts comes nearer to a server's grouped kernel."
+
+
+class Deployment(NamedTuple):
+    """How a model is run, which its config does not say."""
+
+    tp: int = 1
+    fused: bool = True
+    batch_experts: bool = False
 
 
 class _Layers:
     """A config's fields, and the parts that models are made of."""
 
-    def __init__(self, config: dict[str, Any], tally: Tally, tokens: int, tp: int, fused: bool) -> None:
-        self.config, self.tally, self.tokens, self.tp, self.fused = config, tally, tokens, tp, fused
+    def __init__(self, config: dict[str, Any], tally: Tally, tokens: int, deployment: Deployment) -> None:
+        self.config, self.tally, self.tokens = config, tally, tokens
+        self.tp, self.fused, self.batch_experts = deployment
         self.dtype = element_type(config.get("dtype") or config.get("torch_dtype"))
         self.w_layout = "kn" if config["model_type"] == "gpt2" else "nk"
         quantization = config.get("quantization_config")
-        self.method = (
-            element_type(quantization.get("quant_method", "quantized")) if isinstance(quantization, dict) else None
-        )
+        self.method, self.scale_block = None, 0
+        if isinstance(quantization, dict):
+            self.method = element_type(quantization.get("quant_method", "quantized"))
+            if isinstance(block := quantization.get("weight_block_size"), list) and block:
+                self.scale_block = whole("weight_block_size", block[-1])
 
     def size(self, *names: str, default: int | None = None, least: int = 1) -> int:
         name = next((name for name in names if self.config.get(name) is not None), names[0])
@@ -53,13 +65,16 @@ class _Layers:
             raise InputError(f"--tp {self.tp} does not divide {what}, which is {size:,}.")
         return size // self.tp
 
-    def add(self, name: str, n: int, k: int, count: int, *, m: int | None = None, bias: bool = False) -> None:
+    def add(
+        self, name: str, n: int, k: int, count: int, *, m: int | None = None, batch: int = 1, bias: bool = False
+    ) -> None:
         quantized = self.method and name not in _NEVER_QUANTIZED and (self.method != "mxfp4" or "expert" in name)
         w_dtype = self.method if quantized else self.dtype
         x_dtype = w_dtype if w_dtype == "fp8" else self.dtype
         w_layout = "nk" if name == "lm_head" else self.w_layout
-        if count:
-            gemm = Gemm(m or self.tokens, n, k, 1, x_dtype, w_dtype, self.dtype, "mk", w_layout, bias)
+        if count and batch:
+            block = self.scale_block if quantized else 0
+            gemm = Gemm(m or self.tokens, n, k, batch, x_dtype, w_dtype, self.dtype, "mk", w_layout, bias, block)
             self.tally.add(gemm, count, name)
 
     def side_by_side(self, parts: dict[str, int], k: int, count: int, pattern: str = "{}", **options: Any) -> None:
@@ -103,11 +118,10 @@ class _Layers:
         self.add("router", total, self.hidden, count, bias=bias)
         width = self.size("moe_intermediate_size", "intermediate_size")
         for m, experts in ((rows, active - with_one_more), (rows + 1, with_one_more)):
-            self.gated_mlp(count * experts, width, "expert_{}", m=m, bias=bias)
-        self.tally.note(
-            f"Routing is taken as uniform: {active} of a layer's {total} experts are active, each a call of its own. "
-            "A grouped kernel would share their launches."
-        )
+            calls, batch = (count, experts) if self.batch_experts else (count * experts, 1)
+            self.gated_mlp(calls, width, "expert_{}", m=m, batch=batch, bias=bias)
+        how = "Those with equal rows are one batch." if self.batch_experts else _EXPERTS_APART
+        self.tally.note(f"Routing is taken as uniform: {active} of a layer's {total} experts are active. {how}")
 
     def head(self, name: str = "lm_head", bias: bool = False) -> None:
         self.add(name, -(-self.size("vocab_size") // self.tp), self.hidden, 1, bias=bias)
@@ -249,7 +263,7 @@ _FAMILIES: dict[str, Callable[[_Layers], None]] = {
 }
 
 
-def read_config(config: dict[str, Any], tally: Tally, tokens: int | None, tp: int, fused: bool) -> None:
+def read_config(config: dict[str, Any], tally: Tally, tokens: int | None, deployment: Deployment) -> None:
     if isinstance(inner := config.get("text_config"), dict):
         config = config | {name: value for name, value in inner.items() if value is not None}
         tally.note("Only the language model, under text_config, is read.")
@@ -258,8 +272,8 @@ def read_config(config: dict[str, Any], tally: Tally, tokens: int | None, tp: in
         raise UnsupportedError(str(unknown_name("model_type", kind, _FAMILIES)))
     if tokens is None:
         raise InputError("A model's config does not say how many tokens a pass has. Pass --tokens.")
-    model = _Layers(config, tally, tokens, tp, fused)
-    share = f", on one GPU of {tp}" if tp > 1 else ""
+    model = _Layers(config, tally, tokens, deployment)
+    share = f", on one GPU of {model.tp}" if model.tp > 1 else ""
     tally.note(f"The linear layers of one forward pass at M = {tokens:,}{share}. Attention itself is not among them.")
     if model.method:
         tally.note(f"The model is quantized ({model.method}). Its head and routers are taken to stay as they were.")

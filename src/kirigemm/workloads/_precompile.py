@@ -1,49 +1,130 @@
-"""Fills the kernel cache for a workload, so that its first calls compile nothing."""
+"""The kernels that a server's calls will need, on one card. Listing them needs no GPU."""
 
-import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-from kirigemm import hardware, jit, selection
-from kirigemm.dtypes import as_dtype
-from kirigemm.errors import UnavailableError
-from kirigemm.kernels import staging
-from kirigemm.kernels.hopper.config import tile_of
-from kirigemm.kernels.hopper.source import source
+from kirigemm import families, sources
+from kirigemm.activation import Activation
+from kirigemm.dtypes import DType
+from kirigemm.errors import UnsupportedError
+from kirigemm.hardware import Gpu
+from kirigemm.kernels.gemm import ALIGNMENT_BYTES
+from kirigemm.kernels.hopper.candidates import Shape, candidates
+from kirigemm.kernels.sparsify import launches
 from kirigemm.launch import Source
+from kirigemm.many import select_many
+from kirigemm.operands import result_dtype
 from kirigemm.problem import Problem
-from kirigemm.workloads._pricing import typed, why_not_priced
-from kirigemm.workloads._workload import Gemm, Workload
+from kirigemm.settings import DEFAULT, Settings
+from kirigemm.workloads._problems import problem_of
+from kirigemm.workloads._workload import Gemm
 
-_ARCH = "sm_90"
-_MAX_THREADS = 8
-
-
-class Precompiled(NamedTuple):
-    kernels: int
-    compiled: int  # the others were in the cache already
-    skipped: dict[Gemm, str]
-    notes: tuple[str, ...]
+MAX_PROBLEMS = 2_000_000
 
 
-def precompile(workload: Workload, cards: Sequence[hardware.Gpu], dtype: str | None, sparse: bool) -> Precompiled:
-    workload = typed(workload, dtype)
-    skipped = {gemm: reason for gemm in workload.counts if (reason := why_not_priced(gemm))}
-    sources = {
-        source(tile_of(selection.select(problem, card).config, sparse), as_dtype(problem.dtype))
-        for problem in (Problem(g.m, g.n, g.k, g.dtype, sparse) for g in workload.counts if g not in skipped)
-        for card in cards
-    }
-    if sources:
-        sources.add(staging.source(2))  # whether an operand needs the copy depends on its address, which no file gives
-    missing = [each for each in sources if not jit.is_cached(each, _ARCH)]
+class Form(NamedTuple):
+    """What a call has beyond its GEMM."""
 
-    def build(each: Source) -> None:
-        jit.cubin(each, _ARCH)
-        if not jit.is_cached(each, _ARCH):
-            raise UnavailableError(f"Cannot write to {jit.cache_dir()}. Set KIRIGEMM_CACHE_DIR to another folder.")
+    sparse: bool = False
+    out: DType | None = None
+    bias: bool = False
+    c: bool = False
+    activation: Activation | None = None
+    scale_a: str | None = None  # one of `sources.SCALES`
+    scale_b: str | None = None
+    fast_accumulate: bool = False
+    settings: Settings = DEFAULT
 
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as pool:
-        list(pool.map(build, missing))
-    return Precompiled(len(sources), len(missing), skipped, workload.notes)
+
+class Needs(NamedTuple):
+    sources: set[Source]
+    skipped: dict[Gemm, str]  # with the reason why no kernel runs each
+
+
+def needs(gemms: Iterable[Gemm], gpu: Gpu, form: Form, tokens: Sequence[int] = (), every_tile: bool = False) -> Needs:
+    """For each GEMM at its own m, and at each of `tokens`."""
+    weights: dict[Gemm, set[int]] = {}
+    for gemm in gemms:
+        weights.setdefault(gemm._replace(m=1), set()).add(gemm.m)
+    if len(weights) * len(tokens) > MAX_PROBLEMS:
+        raise UnsupportedError(
+            f"{len(weights):,} weights at {len(tokens):,} token counts are past the limit of {MAX_PROBLEMS:,} products."
+        )
+    found = Needs(set(), {})
+    for weight, own in weights.items():
+        try:
+            counts = sorted(own.union(tokens) - {0}) or [0]
+            problem = _problem(weight._replace(m=counts[-1]), gpu, form)
+            found.sources.update(_Weight(problem, weight.bias or form.bias, gpu, form).sources(counts, every_tile))
+        except UnsupportedError as refusal:
+            found.skipped.update({weight._replace(m=m): str(refusal) for m in sorted(own)})
+    return found
+
+
+def _problem(gemm: Gemm, gpu: Gpu, form: Form) -> Problem:
+    options = {"sparse": form.sparse, "fast_accumulate": form.fast_accumulate}
+    x = problem_of(gemm, gpu, **options).kind.x
+    out = form.out or gemm.out_dtype or result_dtype(x, bool(form.scale_a or form.scale_b))
+    return problem_of(gemm._replace(out_dtype=str(out)), gpu, **options)
+
+
+class _Weight(NamedTuple):
+    problem: Problem  # but for its m
+    biased: bool
+    gpu: Gpu
+    form: Form
+
+    def sources(self, counts: list[int], every_tile: bool) -> set[Source]:
+        problem, settings = self.problem, self.form.settings
+        family = families.running(problem.kind, self.gpu, settings.family)
+        fields = {name: value for name, value in problem.to_dict().items() if name not in ("m", "n", "k")}
+        fields["layout"] = families.named(family).layout_read(problem.kind)
+        limits: dict[str, Any] = {"sm_budget": settings.sm_budget, "batch_invariant": settings.batch_invariant}
+        configs, _ = select_many(
+            [(m, problem.n, problem.k) for m in counts], self.gpu, family=family, **limits, **fields
+        )
+
+        # Listing a call's kernels takes far longer than choosing its config, so counts that are alike share a listing.
+        alike: dict[object, list[int]] = {}
+        for m, config in zip(counts, configs, strict=True):
+            alike.setdefault((config, min(m, 2), math.gcd(m, ALIGNMENT_BYTES)), []).append(m)
+        found: set[Source] = set()
+        for run in alike.values():
+            found |= self._across(run)
+        if every_tile and family == "hopper":
+            menu = {each.tile: each for each in reversed(candidates(problem.kind._replace(layout=fields["layout"])))}
+            ends = {(min(m, 2), math.gcd(m, ALIGNMENT_BYTES)): m for m in counts}.values()
+            for candidate in menu.values():
+                found = found.union(*(self._at(m, candidate.config(Shape(1, 1, 1, 1), self.gpu)) for m in ends))
+        if problem.sparse:
+            found |= _compressing(problem)
+        return found
+
+    def _across(self, run: list[int]) -> set[Source]:
+        """Within a run the kernels change only where m passes a threshold, such as that of 32-bit offsets."""
+        first = self._at(run[0])
+        if len(run) == 1 or first == self._at(run[-1]):
+            return first
+        return self._across(run[: len(run) // 2]) | self._across(run[len(run) // 2 :])
+
+    def _at(self, m: int, config: object = None) -> set[Source]:
+        problem, form = self.problem, self.form
+        return sources.of_problem(
+            Problem._of(problem.kind, (m, problem.n, problem.k, problem.batch)),
+            self.gpu,
+            scale_a=form.scale_a,
+            scale_b=form.scale_b,
+            biased=self.biased,
+            c=problem.kind.out if form.c else None,
+            activation=form.activation,
+            config=config,
+            settings=form.settings,
+        )
+
+
+def _compressing(problem: Problem) -> set[Source]:
+    """A server that loads a pruned checkpoint checks and compresses its weights on the card."""
+    weights = launches.Operand(problem.kind.w.array_name, (problem.k, 1))
+    arguments = (launches.Shape(problem.n, problem.k), weights, launches.Faults.LOCATE)
+    return {launches.check(*arguments).source, launches.compress(*arguments).source}

@@ -13,7 +13,7 @@ from kirigemm.errors import FormatError, InputError, InputTypeError, Unsupported
 from kirigemm.problem import MAX_SIZE
 from kirigemm.workloads._json_stream import JsonStream
 from kirigemm.workloads._logs import is_log, read_log
-from kirigemm.workloads._model_config import read_config
+from kirigemm.workloads._model_config import Deployment, read_config
 from kirigemm.workloads._records import add_record, field_name, note_unused, record_of
 from kirigemm.workloads._tables import find_header, read_table
 from kirigemm.workloads._text import Text, at_line, open_text
@@ -27,6 +27,7 @@ _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]])')
 _YAML_START = re.compile(r"(?:[ \t]*+(?:#.*+|---[ \t]*+)?\n)*+[ \t]*-\s+[{&\w\"']")
 _WRAPPED_MAPPING = re.compile(r"^- *\{[^}\n]*,[ ]*\n +\w", re.MULTILINE)
 _BITS_IN_NAME = re.compile(r"(?<![a-z0-9])a(4|8|16)w(4|8)(?![0-9])")
+_TYPE_BY_BITS = {"4": "e2m1", "8": "fp8", "16": "bf16"}
 
 
 def read(
@@ -35,22 +36,32 @@ def read(
     tokens: int | None = None,
     tp: int = 1,
     fused: bool = True,
+    batch_experts: bool = False,
     order: str | None = None,
 ) -> Workload:
-    """The GEMMs in a file. `tokens`, `tp` and `fused` are for a model's config, and `order` for a list of shapes."""
+    """The GEMMs in a file. `order` is for a list of shapes, and the other keywords are for a model's config."""
+    workload = read_any(path, tokens, Deployment(tp, fused, batch_experts), order)
+    if tokens is not None and workload.format != _CONFIG:
+        raise InputError(f"{path}: --tokens is for a model's config, but this is a {workload.format}.")
+    return workload
+
+
+def read_any(path: str | os.PathLike[str], tokens: int | None, deployment: Deployment, order: str | None) -> Workload:
+    """As `read`, but a file that has no use for `tokens` ignores them."""
     if not isinstance(path, str | os.PathLike):
         raise InputTypeError(f"The file must be given as a path, not as {type(path).__name__}.")
     if order not in (None, "row", "column"):
         raise InputError(f"The order must be 'row' or 'column', not {order!r}.")
-    tokens, tp = None if tokens is None else _positive("tokens", tokens), _positive("tp", tp)
+    tokens = None if tokens is None else _positive("tokens", tokens)
+    deployment = deployment._replace(tp=_positive("tp", deployment.tp))
     file, tally = Path(path), Tally()
     try:
         with open_text(file) as text:
             format, config = _read(text, tally, order)
         if config:
-            read_config(config, tally, tokens, tp, fused)
-        elif tokens is not None or tp != 1 or not fused:
-            raise InputError(f"--tokens, --tp and --unfused are for a model's config, but this is a {format}.")
+            read_config(config, tally, tokens, deployment)
+        elif deployment != Deployment():
+            raise InputError(f"--tp, --unfused and --batch-experts are for a model's config, but this is a {format}.")
         if order and format not in (_TABLE, _JSON, _YAML):
             raise InputError(f"--order is for a list of shapes, but a {format} has an order of its own.")
         workload = tally.workload(file.name, format)
@@ -146,13 +157,17 @@ def _add_entries(entries: Iterable[tuple[int, Any]], tally: Tally, order: str | 
 
 def _typed_by_name(workload: Workload) -> Workload:
     """AITER gives the widths of quantized operands in a file's name alone. They must not pass for bf16."""
-    bits = _BITS_IN_NAME.search(workload.file.lower())
+    name = workload.file.lower()
+    bits = _BITS_IN_NAME.search(name)
     if not bits or any(gemm.dtype or gemm.w_dtype for gemm in workload.counts):
         return workload
-    typed = {gemm: gemm._replace(dtype=f"{bits[1]}-bit", w_dtype=f"{bits[2]}-bit") for gemm in workload.counts}
+    x, w = (_TYPE_BY_BITS[width] for width in bits.groups())
+    block = 32 if w == "e2m1" else 128 * ("blockscale" in name)
+    typed = {gemm: gemm._replace(dtype=x, w_dtype=w, scale_block=block) for gemm in workload.counts}
+    scales = f", with a scale for each {block} along K" * (block > 0)
     return dataclasses.replace(
         workload,
         counts={typed[gemm]: count for gemm, count in workload.counts.items()},
         names={typed[gemm]: names for gemm, names in workload.names.items()},
-        notes=(*workload.notes, f"The operands' widths come from {bits[0]!r} in the file's name."),
+        notes=(*workload.notes, f"The file's name has {bits[0]!r}, which is taken as {x} by {w}{scales}."),
     )

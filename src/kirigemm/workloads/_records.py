@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from kirigemm.errors import FormatError
-from kirigemm.workloads._values import element_type, flag, shown, transposed, whole
+from kirigemm.workloads._values import element_type, flag, is_narrow, shown, transposed, whole
 from kirigemm.workloads._workload import Gemm, Tally
 
 Record = dict[str, Any]
@@ -30,6 +30,7 @@ _SPELLINGS = {
     "x_layout": "xlayout",
     "w_layout": "wlayout",
     "bias": "bias biasvector",
+    "scale_block": "scaleblock",
     "trans_a": "transa transposea",
     "trans_b": "transb transposeb",
     "a_transpose": "atranspose at",
@@ -97,15 +98,16 @@ def add_record(tally: Tally, record: Record, line: int, order: str | None, *, de
 
 
 def call_of(record: Record, *, column_major: bool, decimal_comma: bool = False) -> tuple[Gemm, int]:
-    m, n, k, batch, count = (
+    m, n, k, batch, count, scale_block = (
         whole(name, record.get(name, default), decimal_comma=decimal_comma)
-        for name, default in (("m", None), ("n", None), ("k", None), ("batch", 1), ("count", 1))
+        for name, default in (("m", None), ("n", None), ("k", None), ("batch", 1), ("count", 1), ("scale_block", 0))
     )
     in_function = _TYPE_IN_FUNCTION.search(str(record.get("function", "")))
     common = _first(record, "in_dtype", "dtype") or (in_function and in_function[1])
     a = element_type(_first(record, "a_type", "q_dtype_w") or common)  # AITER quantizes both operands alike
     b = element_type(_first(record, "b_type", "w_dtype", "q_dtype_w")) or a
-    out = element_type(_first(record, "out_dtype", "d_type") or common) or a
+    implied = element_type(common) or a
+    out = element_type(_first(record, "out_dtype", "d_type")) or (None if is_narrow(implied) else implied)
     if a == b == "fp32" and re.search("[xt]f32", str(record.get("compute_type")).lower()):
         a = b = "tf32"
     # In BLAS's letters, TN has k contiguous in both operands. tritonBLAS keeps that meaning without the swap.
@@ -113,7 +115,7 @@ def call_of(record: Record, *, column_major: bool, decimal_comma: bool = False) 
     a_layout = "mk" if trans_a is None or transposed("transA", trans_a) else "km"
     b_layout = "kn" if trans_b is not None and transposed("transB", trans_b) else "nk"
     layouts = _layout(record, "x_layout", a_layout), _layout(record, "w_layout", b_layout)
-    gemm = Gemm(m, n, k, batch, a, b, out, *layouts, flag("bias", record.get("bias", False)))
+    gemm = Gemm(m, n, k, batch, a, b, out, *layouts, flag("bias", record.get("bias", False)), scale_block)
     return gemm.swapped() if column_major else gemm, count
 
 

@@ -4,18 +4,20 @@ import math
 from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, tostring
 
-from kirigemm import hardware, selection
-from kirigemm.dtypes import as_dtype
-from kirigemm.kernels.hopper.work import work
+from kirigemm import selection
+from kirigemm.hardware import Gpu
 from kirigemm.problem import Problem
-from kirigemm.workloads._charts import COLOURS, Axis, Plot, add, bars, decades, legend
-from kirigemm.workloads._summary import Table, costliest, shape, tables
+from kirigemm.workloads._charts import COLOURS, Axis, Plot, add, bars, decades, even, legend
+from kirigemm.workloads._problems import problem_of
+from kirigemm.workloads._summary import Table, costliest, on_card, overall
 
 if TYPE_CHECKING:
-    from kirigemm.workloads._pricing import Forecast, Row
+    from kirigemm.workloads._forecast import Forecast, Row
 
 _MAX_ROWS = 500
-_MAX_BARS = 10
+_MAX_BARS = 7
+_GREY = "#888"
+_SERIES = {"as given": "latency_us", "FP8": "fp8_latency_us", "2:4": "sparse_latency_us"}
 _TOKENS = tuple(2**power for power in range(15))
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
@@ -32,6 +34,7 @@ figure h3 { margin: 0 0 .5rem }
 figcaption, .legend { font-size: 13px }
 svg { width: 100%; font-size: 13px }
 svg text { fill: currentColor }
+.amount { font-size: 11px }
 .grid { stroke: #8884 }
 .legend { display: flex; flex-wrap: wrap; gap: .3rem 1rem; list-style: none; margin: .4rem 0; padding: 0 }
 .legend li { border-left: 1rem solid; padding-left: .35rem; min-width: 0 }
@@ -49,21 +52,24 @@ def report(forecast: "Forecast") -> str:
     add(body, "h1", f"Forecast for {forecast.file}")
     add(body, "p", f"Format: {forecast.format}. Every time here is predicted by kirigemm's model. Nothing was run.")
 
-    *details, totals = tables(forecast, _MAX_ROWS)
-    add(body, "h2", totals.title)
-    _table(body, totals)
-    notes = add(body, "ul")
-    for note in (*(total.basis for total in forecast.totals), *forecast.notes):
-        add(notes, "li", note)
-    for table in details:
+    for table in overall(forecast):
         add(body, "h2", table.title)
-        if table.gpu:
-            card, rows = hardware.profile(table.gpu), costliest(forecast, table.gpu)
-            charts = add(body, "div", class_="charts")
-            _time_by_layer(charts, rows)
-            _roofline(charts, rows[:_MAX_ROWS], card)
-            _gain_against_tokens(charts, rows, card)
         _table(body, table)
+    if forecast.notes:
+        add(body, "h2", "Notes")
+        notes = add(body, "ul")
+        for note in forecast.notes:
+            add(notes, "li", note)
+    for gpu, card in forecast._cards.items():
+        rows = costliest(forecast, gpu)
+        for index, table in enumerate(on_card(forecast, gpu, _MAX_ROWS)):
+            add(body, "h2", table.title)
+            if rows and index == 0:
+                charts = add(body, "div", class_="charts")
+                _time_by_layer(charts, rows)
+                _roofline(charts, rows[:_MAX_ROWS], card)
+                _gain_against_tokens(charts, rows, card)
+            _table(body, table)
     return f"<!DOCTYPE html>\n{tostring(page, encoding='unicode', method='html')}\n"
 
 
@@ -77,8 +83,8 @@ def _table(parent: Element, table: Table) -> None:
         cells = add(element, "tr")
         for value, spec, kind in zip(row, table.columns.values(), kinds, strict=True):
             add(cells, "td", "-" if value is None else format(value, spec), class_=kind)
-    if table.footer:
-        add(parent, "p", table.footer)
+    for footer in table.footers:
+        add(parent, "p", footer)
 
 
 def _figure(parent: Element, title: str) -> Element:
@@ -88,67 +94,80 @@ def _figure(parent: Element, title: str) -> Element:
 
 
 def _time_by_layer(parent: Element, rows: list["Row"]) -> None:
-    layers: dict[str, list[float]] = {}
+    series = {name: field for name, field in _SERIES.items() if any(getattr(row, field) for row in rows)}
+    layers: dict[str, list[Row]] = {}
     for row in rows:
-        times_us = layers.setdefault(row.name or shape(row), [0.0, 0.0])
-        times_us[0] += row.total_us or 0
-        times_us[1] += (row.sparse_latency_us or 0) * row.count
-    groups = sorted(layers.items(), key=lambda group: -group[1][0])
+        layers.setdefault(row.name or row.gemm._shape_text, []).append(row)
+    groups = sorted(layers.items(), key=lambda group: -sum(row.total_us or 0 for row in group[1]))
     if len(groups) > _MAX_BARS + 1:
         rest = groups[_MAX_BARS:]
-        groups[_MAX_BARS:] = [(f"{len(rest):,} others", [sum(times[i] for _, times in rest) for i in (0, 1)])]
+        groups[_MAX_BARS:] = [(f"{len(rest):,} others", [row for _, members in rest for row in members])]
+
+    def total_us(members: list["Row"], field: str) -> float:
+        return sum((getattr(row, field) or row.latency_us or 0) * row.count for row in members)
+
     figure = _figure(parent, "Time by layer")
-    bars(figure, "Time by layer", groups, "µs")
-    legend(figure, ("dense", "2:4"))
+    colours = [colour for name, colour in zip(_SERIES, COLOURS, strict=False) if name in series]
+    times_us = [(name, [total_us(members, field) for field in series.values()]) for name, members in groups]
+    bars(figure, "Time by layer", times_us, colours, "µs")
+    legend(figure, series, colours)
     add(figure, "figcaption", "All the calls of each layer, or of each shape where the file names no layer.")
 
 
-def _roofline(parent: Element, rows: list["Row"], card: hardware.Gpu) -> None:
-    peak_tflops = 2 * card.sm_count * work(False, 1).macs_per_cycle * card.clock_mhz / 1e6
+def _roofline(parent: Element, rows: list["Row"], card: Gpu) -> None:
+    problems = [problem_of(row.gemm, card) for row in rows]
+    intensities = [problem.flops / _moved_bytes(problem) for problem in problems]
+    peaks = {problem.dtype: card.peak_flops(problem.kind) / 1e12 for problem in problems}
+    peaks = dict(list(peaks.items())[: len(COLOURS)])
+    colours = dict(zip(peaks, COLOURS, strict=False))
     dram_tb_per_s = card.dram_gb_per_s / 1e3
-    ridge = peak_tflops / dram_tb_per_s
-    intensities = [
-        2 * row.m * row.n * row.k / (as_dtype(row.dtype).size_bytes * (row.m * row.k + row.n * row.k + row.m * row.n))
-        for row in rows
-    ]
-    x = decades("FLOPs for each byte of x, w and the result", [*intensities, ridge])
+    x = decades(
+        "FLOPs for each byte of x, w and the result", [*intensities, *(p / dram_tb_per_s for p in peaks.values())]
+    )
     left, right = x.ticks[0], x.ticks[-1]
-    y = decades("TFLOP/s", [*(row.tflops or 0 for row in rows), left * dram_tb_per_s, peak_tflops])
+    y = decades("TFLOP/s", [*(row.tflops or 0 for row in rows), left * dram_tb_per_s, *peaks.values()])
     figure = _figure(parent, "Roofline")
     plot = Plot(figure, "Roofline", x, y)
-    plot.line([(left, left * dram_tb_per_s), (ridge, peak_tflops), (right, peak_tflops)], "currentColor")
+    for dtype, peak in peaks.items():
+        plot.line([(peak / dram_tb_per_s, peak), (right, peak)], colours[dtype])
+    top = max(peaks.values())
+    plot.line([(left, left * dram_tb_per_s), (top / dram_tb_per_s, top)], "currentColor")
     for row, intensity in zip(rows, intensities, strict=True):
-        tip = f"{row.name} {shape(row)}: {row.tflops:,.1f} TFLOP/s, bound by {row.bound}".strip()
-        plot.dot(intensity, row.tflops or 0, 3 + 8 * math.sqrt(row.time_share or 0), COLOURS[0], tip)
-    add(
-        figure,
-        "figcaption",
-        f"Dense GEMMs; a larger dot takes more of the time. The roof is DRAM's {dram_tb_per_s:g} TB/s, and the tensor "
-        f"cores' {peak_tflops:,.0f} TFLOP/s at the boost clock. "
-        "Activations that stay in L2 can lift a dot above the slope.",
-    )
+        tip = f"{row.name} {row.gemm._shape_text}: {row.tflops:,.1f} TFLOP/s, bound by {row.bound}".strip()
+        plot.dot(intensity, row.tflops or 0, 3 + 8 * math.sqrt(row.time_share or 0), colours.get(row.dtype, _GREY), tip)
+    legend(figure, (f"{dtype}: at most {peak:,.0f} TFLOP/s" for dtype, peak in peaks.items()), COLOURS)
+    caption = f"The GEMMs as given; a larger dot takes more of the time. The slope is DRAM's {dram_tb_per_s:g} TB/s."
+    add(figure, "figcaption", caption)
 
 
-def _gain_against_tokens(parent: Element, rows: list["Row"], card: hardware.Gpu) -> None:
-    weights: dict[tuple[int, int], Row] = {}
-    for row in rows:
-        if len(weights) < len(COLOURS):
-            weights.setdefault((row.n, row.k), row)
-    curves = {f"{row.name} {n}x{k}".strip(): [_gain(row, m, card) for m in _TOKENS] for (n, k), row in weights.items()}
-    gains = [1.0, *(gain for curve in curves.values() for gain in curve)]
-    quarters = range(math.floor(4 * min(gains)), math.floor(4 * max(gains)) + 2)
+def _gain_against_tokens(parent: Element, rows: list["Row"], card: Gpu) -> None:
     figure = _figure(parent, "2:4 gain against tokens")
-    y = Axis("Dense time over 2:4 time", [quarter / 4 for quarter in quarters], log=False)
-    plot = Plot(figure, "2:4 gain against tokens", Axis("Tokens (M)", _TOKENS[::2]), y)
-    plot.line([(_TOKENS[0], 1), (_TOKENS[-1], 1)], "#888")
+    weights: dict[str, Row] = {}
+    for row in rows:
+        if row.sparse_gain and len(weights) < len(COLOURS):
+            weights.setdefault(f"{row.name} {row.n}x{row.k}".strip(), row)
+    if not weights:
+        add(figure, "figcaption", rows[0].sparse_not_priced)
+        return
+    curves = {name: [_gain(row, m, card) for m in _TOKENS] for name, row in weights.items()}
+    gains = [1.0, *(gain for curve in curves.values() for gain in curve)]
+    plot = Plot(figure, "2:4 gain against tokens", Axis("Tokens (M)", _TOKENS[::2]), even("Times as fast", gains))
+    plot.line([(_TOKENS[0], 1), (_TOKENS[-1], 1)], _GREY)
     for (name, curve), colour in zip(curves.items(), COLOURS, strict=False):
         plot.line(zip(_TOKENS, curve, strict=True), colour)
         for m, gain in zip(_TOKENS, curve, strict=True):
             plot.dot(m, gain, 3, colour, f"{name} at M = {m:,}: {gain:.2f}")
-    legend(figure, curves)
+    legend(figure, curves, COLOURS)
     add(figure, "figcaption", "The weights, as NxK, of the costliest GEMMs. Above 1, 2:4 is faster.")
 
 
-def _gain(row: "Row", m: int, card: hardware.Gpu) -> float:
-    dense, sparse = (selection.select(Problem(m, row.n, row.k, row.dtype, each), card) for each in (False, True))
+def _gain(row: "Row", m: int, card: Gpu) -> float:
+    dense, sparse = (
+        selection.select(problem_of(row.gemm._replace(m=m), card, sparse=each), card) for each in (False, True)
+    )
     return dense.latency_us / sparse.latency_us
+
+
+def _moved_bytes(problem: Problem) -> float:
+    m, n, k, kind = problem.m, problem.n, problem.k, problem.kind
+    return problem.batch * (m * k * kind.x.bits + n * k * kind.w_bits + m * n * kind.out.bits) / 8

@@ -4,6 +4,7 @@ import math
 import re
 from decimal import Decimal
 
+from kirigemm.dtypes import ALL, as_dtype
 from kirigemm.errors import FormatError, UnsupportedError
 from kirigemm.workloads._workload import printable
 
@@ -19,11 +20,12 @@ _SPELLINGS = {
     "fp32": "f32 float32 float 32f s",
     "tf32": "xf32",
     "fp64": "f64 float64 double 64f d",
-    "fp8": "f8 float8",
-    "fp8_e4m3": "float8_e4m3fn float8_e4m3 8f_e4m3 e4m3",
-    "fp8_e5m2": "float8_e5m2 8f_e5m2 e5m2 bf8",
-    "fp8_e4m3fnuz": "float8_e4m3fnuz 8f_e4m3_fnuz f8_fnuz",
-    "fp8_e5m2fnuz": "float8_e5m2fnuz 8f_e5m2_fnuz bf8_fnuz",
+    "fp8": "f8 float8",  # in the card's own encoding
+    "e4m3": "float8_e4m3fn float8_e4m3 8f_e4m3 fp8_e4m3",
+    "e5m2": "float8_e5m2 8f_e5m2 fp8_e5m2 bf8",
+    "e4m3fnuz": "fp8_e4m3fnuz float8_e4m3fnuz 8f_e4m3_fnuz f8_fnuz",
+    "e5m2fnuz": "fp8_e5m2fnuz float8_e5m2fnuz 8f_e5m2_fnuz bf8_fnuz",
+    "e2m1": "fp4 f4 4f_e2m1 fp4x2 float4_e2m1fn float4_e2m1fn_x2",
     "int8": "i8 8i signed_char",
     "int32": "i32 32i int",
     "complex64": "f32_c c_32f c",
@@ -82,6 +84,14 @@ def transposed(name: str, value: object) -> bool:
         return text == "c" or flag(name, text)
     except FormatError:
         raise FormatError(f"{name} is {shown(value)}, but must be N or T.") from None
+
+
+def is_narrow(name: str | None) -> bool:
+    """Whether a type has 8 bits or fewer, so that a product of it has a result of another."""
+    try:
+        return as_dtype(name, ALL).bits <= 8
+    except UnsupportedError:
+        return False
 
 
 def element_type(value: object) -> str | None:

@@ -26,10 +26,28 @@ class Gemm(NamedTuple):
     x_layout: str = "mk"  # the order in memory, outermost first: or "km"
     w_layout: str = "nk"  # or "kn"
     bias: bool = False
+    scale_block: int = 0  # elements along k that share a scale; 0 without block scales
 
     @property
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def _shape_text(self) -> str:
+        return f"{self.batch} of " * (self.batch != 1) + f"{self.m}x{self.n}x{self.k}"
+
+    @property
+    def _kind_text(self) -> str:
+        """The types, and whatever else sets it apart from a plain GEMM of its shape."""
+        words = (
+            f"{self.dtype}" + f" by {self.w_dtype}" * (self.w_dtype != self.dtype),
+            f" to {self.out_dtype}" * (self.out_dtype not in (None, self.dtype)),
+            f", blocks of {self.scale_block}" * (self.scale_block > 0),
+            ", x[K,M]" * (self.x_layout == "km"),
+            ", w[K,N]" * (self.w_layout == "kn"),
+            ", bias" * self.bias,
+        )
+        return "".join(words)
 
     def swapped(self) -> "Gemm":
         """The transposed product, which is how a column-major library sees the same memory."""

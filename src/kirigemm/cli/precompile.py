@@ -1,0 +1,113 @@
+"""`kirigemm precompile`."""
+
+import collections
+from typing import Annotated
+
+import typer
+
+from kirigemm import dtypes, families, jit, selection
+from kirigemm.activation import Activation
+from kirigemm.cli import inputs
+from kirigemm.cli.choices import Family, FastFlag, InvariantFlag, OutDTypeName, SmBudget, SparseFlag
+from kirigemm.cli.inputs import BatchExperts, EveryDType, Order, Tp, Unfused
+from kirigemm.cli.machine import card
+from kirigemm.cli.output import JsonFlag, print_json, progress
+from kirigemm.errors import InputError, UnsupportedError, unknown_name
+from kirigemm.launch import Source
+from kirigemm.settings import Settings
+from kirigemm.workloads import Workload
+from kirigemm.workloads._model_config import Deployment
+from kirigemm.workloads._problems import typed
+from kirigemm.workloads._reading import read_any
+
+_SCALE = "number|tensor|vector"
+
+
+def precompile(
+    words: Annotated[
+        list[str], typer.Argument(metavar="INPUT", help="A file as for forecast, a shape MxNxK, or a weight NxK.")
+    ],
+    gpus: Annotated[
+        list[str] | None,
+        typer.Option("--gpu", metavar="NAME", help="A card or a profile's path; may repeat. By default, the one here."),
+    ] = None,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="COUNTS", help="Values of M for every weight, such as 1-512,1024,2048.")
+    ] = None,
+    tp: Tp = 1,
+    unfused: Unfused = False,
+    batch_experts: BatchExperts = False,
+    order: Order = None,
+    dtype: EveryDType = None,
+    out_dtype: OutDTypeName = None,
+    sparse: SparseFlag = False,
+    bias: Annotated[bool, typer.Option("--bias", help="Every call has a bias, of the result's type.")] = False,
+    c: Annotated[bool, typer.Option("--c", help="Every call adds a matrix c, of the result's type.")] = False,
+    activation: Annotated[str | None, typer.Option(metavar="NAME", help="Such as relu, gelu or silu.")] = None,
+    scale_a: Annotated[str | None, typer.Option(metavar=_SCALE, help="The form of x's scale, or of alpha.")] = None,
+    scale_b: Annotated[str | None, typer.Option(metavar=_SCALE, help="The form of w's scale.")] = None,
+    fast_accumulate: FastFlag = False,
+    family: Family = None,
+    sm_budget: SmBudget = None,
+    batch_invariant: InvariantFlag = False,
+    every_tile: Annotated[
+        bool, typer.Option("--every-tile", help="The Hopper family's whole menu, for cards that may pick otherwise.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compile the kernels for a workload into the cache. It needs no GPU."""
+    from kirigemm import sources  # which loads the runtime
+    from kirigemm.workloads._precompile import Form, needs
+
+    for scale in {scale_a, scale_b} - {None, *sources.SCALES}:
+        raise unknown_name("form of scale", scale, sources.SCALES)
+    form = Form(
+        sparse=sparse,
+        out=None if out_dtype is None else dtypes.as_dtype(out_dtype, dtypes.OUTPUTS),
+        bias=bias,
+        c=c,
+        activation=None if activation is None else Activation(activation),
+        scale_a=scale_a,
+        scale_b=scale_b,
+        fast_accumulate=fast_accumulate,
+        settings=Settings(*selection.limits(sm_budget, batch_invariant), family and families.checked(family)),
+    )
+    counts = [] if tokens is None else inputs.token_counts(tokens)
+    deployment = Deployment(tp, not unfused, batch_experts)
+    read = [typed(_read(word, max(counts, default=None), deployment, order), dtype) for word in words]
+    gemms = dict.fromkeys(gemm for workload in read for gemm in workload.counts)
+
+    by_arch: dict[str, set[Source]] = {}
+    skipped = []
+    for gpu in [card(name) for name in gpus] if gpus else [card(None)]:
+        found = needs(gemms, gpu, form, counts, every_tile)
+        if not found.sources:
+            reasons = " ".join(list(dict.fromkeys(found.skipped.values()))[:5])
+            raise UnsupportedError(f"None of the GEMMs can be compiled for {gpu.name}. {reasons}")
+        by_arch.setdefault(gpu.arch, set()).update(found.sources)
+        skipped += [{"gpu": gpu.name, **gemm._asdict(), "reason": why} for gemm, why in found.skipped.items()]
+    compiled = 0
+    for arch, wanted in by_arch.items():
+        with progress(f"Compiling for {arch}") as show:
+            compiled += jit.compile_all(wanted, arch, show)
+
+    kernels = sum(map(len, by_arch.values()))
+    notes = list(dict.fromkeys(note for workload in read if workload.file for note in workload.notes))
+    if as_json:
+        cache = str(jit.cache_dir())
+        print_json({"kernels": kernels, "compiled": compiled, "skipped": skipped, "notes": notes, "cache": cache})
+        return
+    print(f"{kernels} kernels are in {jit.cache_dir()}; {compiled} of them had to be compiled.")
+    for (name, reason), count in collections.Counter((each["gpu"], each["reason"]) for each in skipped).most_common():
+        print(f"Skipped {count:,} of the GEMMs on {name}. {reason}")
+    for note in notes:
+        print(note)
+
+
+def _read(word: str, most_tokens: int | None, deployment: Deployment, order: str | None) -> Workload:
+    if inputs.is_file(word, "MxNxK, or NxK with --tokens"):
+        return read_any(word, most_tokens, deployment, order)
+    if word.lower().count("x") == 1 and most_tokens is None:
+        raise InputError(f"{word} is a weight, NxK, so it needs --tokens, such as --tokens 1-2048.")
+    inputs.check_no_file_options(deployment != Deployment(), order)
+    return Workload("", "shape", {inputs.shape(word, most_tokens): 1}, {}, ())

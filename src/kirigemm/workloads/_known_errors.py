@@ -1,0 +1,32 @@
+"""How far the model's times have been from measured ones. Tests hold each figure to the page that publishes it."""
+
+from typing import NamedTuple
+
+from kirigemm import dtypes, hardware
+from kirigemm.problem import Problem
+
+
+class KnownError(NamedTuple):
+    median: float  # of |predicted / measured - 1| for one GEMM, on shapes that no fit has seen
+    against: str
+
+
+# By card, family and `_group`.
+KNOWN_ERRORS: dict[tuple[str, str | None, str], KnownError] = {
+    ("h200", "hopper", "dense"): KnownError(0.044, "these kernels' timings in bf16"),
+    ("h200", "hopper", "2:4"): KnownError(0.040, "these kernels' timings in 2:4 bf16"),
+}
+
+
+def known_error(gpu: hardware.Gpu, family: str | None, problem: Problem) -> KnownError | None:
+    """None where nothing like it has been measured, as on any card but a built-in one that is unchanged."""
+    found = KNOWN_ERRORS.get((gpu.name, family, _group(problem)))
+    return found if found and gpu is hardware.profile(gpu.name) else None
+
+
+def _group(problem: Problem) -> str:
+    kind = problem.kind
+    is_plain = kind.x in (dtypes.BF16, dtypes.FP16) and kind.out is kind.x and kind.layout == "nt"
+    if not is_plain or problem.batch > 1 or problem.n % 8:
+        return "other"
+    return "2:4" if kind.sparse else "dense"

@@ -1,0 +1,122 @@
+"""`kirigemm precompile`."""
+
+import itertools
+
+import numpy as np
+import pytest
+from support.command import kirigemm
+from support.workload_files import KINDS, LLAMA_8B, saved
+
+import kirigemm as kg
+from kirigemm import jit, sources
+from kirigemm.call import Call
+from kirigemm.dtypes import as_dtype
+from kirigemm.settings import Settings
+
+
+@pytest.fixture
+def listed(monkeypatch):
+    """Runs the command, and gives the kernels that it would compile."""
+
+    def run(*arguments):
+        wanted = set()
+        monkeypatch.setattr(jit, "compile_all", lambda found, arch, progress: wanted.update(found) or 0)
+        assert kirigemm("precompile", *arguments, "--json").json()["kernels"] == len(wanted)
+        return wanted
+
+    return run
+
+
+def array(*shape, dtype="bf16", shift=0):
+    """Never touched, so its pages cost nothing."""
+    return np.empty(int(np.prod(shape)) + shift, as_dtype(dtype).numpy)[shift:].reshape(shape)
+
+
+def serve():
+    import torch
+    from support import pretend_device
+
+    pretend_device.tensors_on(0)
+    w, bias = torch.zeros(72, 100, dtype=torch.float16), torch.zeros(72, dtype=torch.float16)
+    with kg.options(compile=False, sm_budget=8, batch_invariant=True):
+        for m in (1, 2, 7):
+            kg.linear(torch.zeros(m, 100, dtype=torch.float16), w, bias=bias, activation="relu")
+        with pytest.raises(kg.errors.UnavailableError):
+            kg.linear(torch.zeros(2, 100, dtype=torch.float16), w)
+
+
+def test_a_server_that_may_not_compile_finds_its_kernels(tmp_path, monkeypatch, fake_gpu):
+    monkeypatch.setenv("KIRIGEMM_CACHE_DIR", str(tmp_path))
+    options = "--tokens 1-7 --dtype fp16 --bias --activation relu --sm-budget 8 --batch-invariant --gpu h200 --json"
+    outcome = kirigemm("precompile", "72x100", *options.split())
+    kernels = outcome.json()["kernels"]
+    assert outcome.json()["compiled"] == kernels
+    assert f"[{kernels}/{kernels}] Compiling for sm_90" in outcome.stderr
+    assert kirigemm("precompile", "72x100", *options.split()).json()["compiled"] == 0
+    launched = [launch["kernel"] for launch in fake_gpu.python(serve).launches]
+    assert (len(launched), len(set(launched))) == (6, kernels)  # rows of 200 bytes are copied first
+
+
+@pytest.mark.parametrize(("gpu", "family"), [("h200", None), ("h200", "triton"), ("l40s", None), ("mi355x", None)])
+def test_a_range_of_tokens_gives_just_the_kernels_of_its_calls(listed, gpu, family):
+    counts = [*range(1, 50), 129, 1000, 4096]
+    options = ["--tokens", "1-49,129,1000,4096", "--gpu", gpu, "--bias", *["--family", family] * bool(family)]
+    found = listed("1000x520", *options, "--dtype", "int8", "--scale-a", "vector", "--scale-b", "tensor")
+    called = set()
+    for m, shift in itertools.product(counts, (0, 1)):
+        x, w = array(m, 520, dtype="int8", shift=shift), array(1000, 520, dtype="int8")
+        terms = {"scale_a": array(m, 1, dtype="fp32"), "scale_b": array(1, 1, dtype="fp32"), "bias": array(1000)}
+        called |= sources.of_call(Call(x, w, linear=True, settings=Settings(family=family), **terms), kg.gpu(gpu))
+    assert found == called
+
+
+def test_a_config_is_compiled_for_every_count_and_sparse_weights_can_be_compressed(listed, tmp_path):
+    found = listed(saved(tmp_path, LLAMA_8B), "--tokens", "1-3,300", "--sparse", "--gpu", "h200")
+    for m in (1, 3, 300):
+        assert sources.of_problem(kg.Problem(m, 128256, 4096, sparse=True), kg.gpu("h200")) < found
+    assert "compress" in {source.entry for source in found}
+
+
+def test_every_tile_serves_a_card_that_picks_otherwise(listed):
+    arguments, smaller = ("4096x4096", "--tokens", "1,64,500"), kg.gpu("h200", sm_count=40)
+    needed = set().union(*(sources.of_problem(kg.Problem(m, 4096, 4096), smaller) for m in (1, 64, 500)))
+    assert not needed <= listed(*arguments, "--gpu", "h200")
+    assert needed <= listed(*arguments, "--gpu", "h200", "--every-tile")
+
+
+def test_what_no_kernel_runs_is_named(listed, tmp_path):
+    listed(saved(tmp_path, KINDS), "--gpu", "h200")
+    skipped = kirigemm("precompile", saved(tmp_path, KINDS), "--gpu", "h200", "--json").json()["skipped"]
+    assert [(each["w_dtype"], each["scale_block"]) for each in skipped] == [("fp8", 128), ("awq", 0)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("64x64", "needs --tokens"),
+        ("64x64 --tokens 5-1", "rising ranges"),
+        ("64x64 --tokens 0", "rising ranges"),
+        ("64x64 --tokens 1-2000000000", "limit of 1,048,576"),
+        ("64x64 32x32 16x16 --tokens 1-1000000", "limit of 2,000,000"),
+        ("1x2x3x4", "MxNxK"),
+        ("1x0x3", "empty"),
+        ("absent.json", "There is no file"),
+        ("1x8x8 --tp 2", "do not apply to a shape"),
+        ("1x8x8 --scale-a rows", "Unknown form of scale"),
+        ("1x8x8 --activation swish", "Unknown activation"),
+        ("1x8x8 --family cutlass", "Unknown family"),
+        ("1x8x8 --sm-budget 0", "at least 1"),
+        ("1x8x8 --dtype fp64", "do not multiply fp64"),
+        ("1x8x8 --sparse --gpu mi300x", "dense matrices only"),
+    ],
+)
+def test_refuses_before_compiling(arguments, cause, tmp_path, monkeypatch):
+    monkeypatch.setenv("KIRIGEMM_CACHE_DIR", str(tmp_path))
+    assert cause in kirigemm("precompile", *arguments.split(), "--gpu", "h200").error()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_it_fails_when_it_can_keep_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("KIRIGEMM_CACHE_DIR", str(saved(tmp_path, "a file") / "cache"))
+    outcome = kirigemm("precompile", "1x8x8", "--gpu", "h200")
+    assert (outcome.status, "Cannot write" in outcome.stderr) == (1, True)
