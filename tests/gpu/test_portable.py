@@ -91,6 +91,15 @@ def test_an_input_and_an_output_of_more_than_2_to_the_32_elements(sparse):
     assert torch.equal(w.amax(0), last)
 
 
+def test_the_manuals_example_runs():
+    manual = (Path(__file__).parents[2] / "docs" / "portable.md").read_text(encoding="utf-8")
+    x, w = (torch.randint(-2, 3, (rows, 100), device="cuda").bfloat16() for rows in (5, 300))
+    for paragraph in manual.split("```python")[1].split("```")[0].split("\n\n"):
+        names = {"kg": kg, "x": x, "w": w}
+        exec(paragraph, names)
+        assert torch.equal(names["y"], (x.double() @ w.double().T).bfloat16())
+
+
 def test_a_kernel_that_starts_early_reads_what_the_last_one_wrote():
     shift = torch.eye(1024, device="cuda").roll(1, 0)
     x = torch.randint(-9999, 10000, (1024, 1024), device="cuda").float()

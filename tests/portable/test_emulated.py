@@ -26,11 +26,11 @@ def card(tmp_path_factory):
 
 
 def sample():
-    """A different tile for each kind, split and whole in turn, and Ada's FP8."""
+    """A different tile for each kind, and for Ada's FP8."""
     kinds = [*((kind, H200) for kind in KINDS), ("e4m3 e5m2", L40S), ("e5m2 e4m3 sparse", L40S)]
     for index, (kind, gpu) in enumerate(kinds):
         configs = every_config(problem_of(kind, 1, 1, 1).kind, gpu, stages=2 + index % 3, grid=3)
-        config = configs[index // 2 % 5 if index % 2 else -1 - index // 2 % 6]
+        config = configs[(-1 - 7 * index) % len(configs)]
         yield pytest.param(kind, gpu, config, index, id=f"{kind} on {gpu.arch}, {config}")
 
 

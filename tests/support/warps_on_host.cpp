@@ -45,7 +45,8 @@ u32 smem_limit;
 const char* const* readable_spans;
 
 void check(bool condition, const char* fault) {
-    if (!condition && machine.faults++ < 3) std::fprintf(stderr, "CTA %u, thread %u: %s\n", machine.cta, machine.thread, fault);
+    if (!condition && machine.faults++ < 3)
+        std::fprintf(stderr, "CTA %u, thread %u: %s\n", machine.cta, machine.thread, fault);
 }
 
 Thread& self() { return threads[machine.thread]; }
@@ -150,8 +151,8 @@ void run(u32 ctas, u32 count, u32 smem_bytes, const char* const* readable, void 
             for (u32 i = 0; i < count; ++i) check(threads[i].state == threads[0].state, "threads differ at a barrier");
         } while (threads[0].state != FINISHED && !machine.faults);
         for (u32 i = 0; i < count; ++i) check(threads[i].copies.empty(), "a copy was never waited for");
-        const auto is_untouched = [](char byte) { return byte == char(0xff); };
-        check(std::all_of(machine.shared + smem_bytes, std::end(machine.shared), is_untouched), "a write past shared memory");
+        const auto is_nan = [](char byte) { return byte == char(0xff); };
+        check(std::all_of(machine.shared + smem_bytes, std::end(machine.shared), is_nan), "a write past shared memory");
         if (!machine.faults) continue;
         for (u32 i = 0; i < count; ++i) threads[i].copies.clear(), make_thread(i);  // they were left halfway
         return;
@@ -194,7 +195,7 @@ void load_matrices(u32* words, u32 offset, u32 count, bool transpose) {
                 banks |= 1 << lanes[8 * matrix + line].offset / 16 % 8;
             }
             machine.bank_conflicts += banks != 0xff;
-            const auto at = [&](u32 row, u32 column) -> u32 { return transpose ? elements[column][row] : elements[row][column]; };
+            const auto at = [&](u32 row, u32 i) -> u32 { return transpose ? elements[i][row] : elements[row][i]; };
             for (u32 lane = 0; lane < 32; ++lane)
                 lanes[lane].results[matrix] = at(lane / 4, lane % 4 * 2) | at(lane / 4, lane % 4 * 2 + 1) << 16;
         }

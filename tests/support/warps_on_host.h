@@ -49,11 +49,12 @@ inline float max_keeping_nan(float x, float y) { return isnan(x) || isnan(y) ? N
 inline float from_f16(u16 bits) { return half_to_float(bits); }
 
 template <int EXPONENT, int FRACTION> u32 pack(float low, float high) {
-    return emulator::encode(low, EXPONENT, FRACTION) | emulator::encode(high, EXPONENT, FRACTION) << (1 + EXPONENT + FRACTION);
+    using emulator::encode;
+    return encode(low, EXPONENT, FRACTION) | encode(high, EXPONENT, FRACTION) << (1 + EXPONENT + FRACTION);
 }
 constexpr auto pack_bf16 = pack<8, 7>, pack_f16 = pack<5, 10>, pack_e4m3 = pack<4, 3>, pack_e5m2 = pack<5, 2>;
 
-inline int saturated(double value, double most) { return isnan(value) ? 0 : std::clamp(std::rint(value), -most - 1, most); }
+inline int saturated(double x, double most) { return isnan(x) ? 0 : std::clamp(std::rint(x), -most - 1, most); }
 inline u8 round_to_s8(float value) { return saturated(value, 127); }
 inline int round_to_s32(double value) { return saturated(value, 2147483647); }
 inline u32 round_to_tf32(u32 bits) { return std::isfinite(__uint_as_float(bits)) ? (bits + 0x1000) & ~0x1fffu : bits; }
