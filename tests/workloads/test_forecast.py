@@ -100,6 +100,7 @@ def test_the_table_tells_what_it_does_not_price_or_list(tmp_path):
 def test_without_a_card_it_totals_every_one(tmp_path):
     text = kirigemm("forecast", saved(tmp_path, "m,n,k\n1,64,64\n0,64,64\n")).stdout
     assert all(re.search(rf"^{name} +100.0%", text, re.MULTILINE) for name in hardware.profile_names())
+    assert re.findall(r"On (\S+) kirigemm's kernels do not use the fastest", text) == ["b200"]
 
 
 @pytest.mark.parametrize("tokens", [1, 64, 2048])
@@ -118,8 +119,8 @@ def test_llamas_total_is_within_8_percent_of_its_timings(tmp_path, tokens):
 
 
 def test_the_stated_errors_are_the_published_ones():
-    dense, sparse = (KNOWN_ERRORS["h200", "hopper", group].median for group in ("dense", "2:4"))
-    assert f"predicted time | {dense:.1%} | {sparse:.1%} |" in (ROOT / "docs/performance.md").read_text()
+    errors = (f"{KNOWN_ERRORS['h200', 'hopper', group].median:.1%}" for group in ("dense", "2:4", "other"))
+    assert f"predicted time | {' | '.join(errors)} |" in (ROOT / "docs/performance.md").read_text()
 
 
 def test_names_stay_text(tmp_path):

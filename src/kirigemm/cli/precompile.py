@@ -93,6 +93,8 @@ def precompile(
 
     kernels = sum(map(len, by_arch.values()))
     notes = list(dict.fromkeys(note for workload in read if workload.file for note in workload.notes))
+    if len(counts) > 1:
+        notes.append(f"Every weight is compiled for {len(counts):,} values of M, from {counts[0]:,} to {counts[-1]:,}.")
     if as_json:
         cache = str(jit.cache_dir())
         print_json({"kernels": kernels, "compiled": compiled, "skipped": skipped, "notes": notes, "cache": cache})

@@ -9,8 +9,8 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # 
 _WIDTH, _HEIGHT = 480, 320
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 28, 12, 46
 _MAX_TICKS = 8
-_BAR_HEIGHT, _BAR_GAP, _BAR_LEFT, _BAR_ROOM = 12, 8, 180, 190
-_MAX_LABEL_LENGTH = 20
+_BAR_HEIGHT, _BAR_GAP, _AMOUNT_WIDTH = 12, 8, 80
+_MAX_LABEL_LENGTH, _CHARACTER_WIDTH = 22, 9
 
 
 def add(parent: Element, tag: str, text: str | None = None, **attributes: object) -> Element:
@@ -72,22 +72,21 @@ class Plot:
         return _LEFT + across * self._x.fraction(x), _TOP + up * (1 - self._y.fraction(y))
 
 
-def bars(
-    parent: Element, label: str, groups: Sequence[tuple[str, Sequence[float]]], colours: Sequence[str], unit: str
-) -> None:
-    """For each name, a bar of each colour."""
+def bars(parent: Element, label: str, groups: Sequence[tuple[str, Sequence[float]]], colours: Sequence[str]) -> None:
+    """For each name, a bar of each colour, for times in microseconds."""
     group_height = (_BAR_HEIGHT + 1) * len(colours)
     svg = _svg(parent, label, (group_height + _BAR_GAP) * len(groups))
-    longest = max(value for _, values in groups for value in values) or 1
-    for index, (name, values) in enumerate(groups):
+    longest_us = max(us for _, times_us in groups for us in times_us) or 1
+    unit, unit_us = ("s", 1e6) if longest_us >= 1e7 else ("ms", 1e3) if longest_us >= 1e4 else ("µs", 1)
+    left = 16 + _CHARACTER_WIDTH * min(max(len(name) for name, _ in groups), _MAX_LABEL_LENGTH)
+    for index, (name, times_us) in enumerate(groups):
         top = index * (group_height + _BAR_GAP) + _BAR_GAP // 2
         short = name if len(name) <= _MAX_LABEL_LENGTH else name[: _MAX_LABEL_LENGTH - 1] + "…"
-        add(add(svg, "text", short, x=_BAR_LEFT - 8, y=top + group_height / 2 + 4, text_anchor="end"), "title", name)
-        for place, (value, colour) in enumerate(zip(values, colours, strict=True)):
-            y, width = top + place * (_BAR_HEIGHT + 1), _BAR_ROOM * value / longest
-            amount = f"{value:,.1f} {unit}" if value < 1e7 else f"{value:.2e} {unit}"
-            add(svg, "rect", x=_BAR_LEFT, y=y, width=width, height=_BAR_HEIGHT, fill=colour)
-            add(svg, "text", amount, x=_BAR_LEFT + width + 5, y=y + _BAR_HEIGHT - 2, class_="amount")
+        add(add(svg, "text", short, x=left - 8, y=top + group_height / 2 + 4, text_anchor="end"), "title", name)
+        for place, (us, colour) in enumerate(zip(times_us, colours, strict=True)):
+            y, width = top + place * (_BAR_HEIGHT + 1), (_WIDTH - left - _AMOUNT_WIDTH) * us / longest_us
+            add(svg, "rect", x=left, y=y, width=width, height=_BAR_HEIGHT, fill=colour)
+            add(svg, "text", f"{us / unit_us:,.4g} {unit}", x=left + width + 5, y=y + _BAR_HEIGHT - 2, class_="amount")
 
 
 def legend(parent: Element, names: Iterable[str], colours: Sequence[str]) -> None:

@@ -89,6 +89,7 @@ class Total:
     priced_flops_share: float
     total_us: float | None = None
     tflops: float | None = None
+    roofline_us: float | None = None  # which no library can beat
     fp8_total_us: float | None = None
     fp8_gain: float | None = None
     sparse_total_us: float | None = None

@@ -42,9 +42,22 @@ def forecast(
     totals = []
     for name, card in named.items():
         prices = {gemm: _prices(gemm, card) for gemm in workload.counts}
-        totals.append(_total(name, workload, prices))
+        totals.append(_total(name, card, workload, prices))
         rows += _rows(totals[-1], workload, prices)
-    return Forecast(workload.file, workload.format, tuple(rows), tuple(totals), workload.notes, named)
+    notes = (*workload.notes, *_cautions(rows, named))
+    return Forecast(workload.file, workload.format, tuple(rows), tuple(totals), notes, named)
+
+
+def _cautions(rows: list[Row], named: dict[str, Gpu]) -> Iterable[str]:
+    """Where a figure could be taken for more than it is."""
+    if any(row.dtype == "fp32" and row.sparse_gain for row in rows):
+        yield "Sparse fp32 is 1:2 and multiplies in TF32, so its gain includes that of the lower precision."
+    for gpu in dict.fromkeys(row.gpu for row in rows if row.kernel_family == "portable" and row.dtype != "fp32"):
+        if any(instruction.multiplier == "warpgroup" for instruction in named[gpu].instructions):
+            yield (
+                f"On {gpu} kirigemm's kernels do not use the fastest matrix instructions, so a library that does can "
+                "come much nearer to the roofline."
+            )
 
 
 def _named(gpus: Any) -> dict[str, Gpu]:
@@ -90,7 +103,7 @@ def _priced(gemm: Gemm, card: Gpu, sparse: bool = False) -> _Priced | str:
     return _Priced(problem, choice.latency_us, choice.bound, str(choice.config), family, choice.evidence, *error)
 
 
-def _total(gpu: str, workload: Workload, prices: dict[Gemm, _Prices]) -> Total:
+def _total(gpu: str, card: Gpu, workload: Workload, prices: dict[Gemm, _Prices]) -> Total:
     counts = workload.counts
     priced = {gemm: given for gemm, each in prices.items() if isinstance(given := each[""], _Priced)}
     all_flops, priced_flops = (sum(gemm.flops * counts[gemm] for gemm in gemms) for gemms in (counts, priced))
@@ -110,6 +123,7 @@ def _total(gpu: str, workload: Workload, prices: dict[Gemm, _Prices]) -> Total:
             basis += [Basis(figure, us / total_us, *grounds) for grounds, us in times_us.items()]
     if "total_us" in fields:
         fields["tflops"] = priced_flops / fields["total_us"] / 1e6
+        fields["roofline_us"] = sum(card.roofline_us(each.problem) * counts[gemm] for gemm, each in priced.items())
     return Total(gpu=gpu, priced_flops_share=priced_flops / (all_flops or 1), basis=tuple(basis), **fields)
 
 

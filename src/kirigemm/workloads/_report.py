@@ -27,6 +27,7 @@ h2 { margin-top: 2.2rem }
 table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .6rem; text-align: left; white-space: nowrap; border-bottom: 1px solid #8884 }
 td:first-child { white-space: normal; min-width: 6rem; max-width: 18rem }
+td.text:last-child { white-space: normal; min-width: 12rem }
 .number { text-align: right }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(24rem, 100%), 1fr)); gap: 1.5rem }
 figure { margin: 0 0 1rem; min-width: 0 }
@@ -109,7 +110,7 @@ def _time_by_layer(parent: Element, rows: list["Row"]) -> None:
     figure = _figure(parent, "Time by layer")
     colours = [colour for name, colour in zip(_SERIES, COLOURS, strict=False) if name in series]
     times_us = [(name, [total_us(members, field) for field in series.values()]) for name, members in groups]
-    bars(figure, "Time by layer", times_us, colours, "µs")
+    bars(figure, "Time by layer", times_us, colours)
     legend(figure, series, colours)
     add(figure, "figcaption", "All the calls of each layer, or of each shape where the file names no layer.")
 
@@ -158,7 +159,8 @@ def _gain_against_tokens(parent: Element, rows: list["Row"], card: Gpu) -> None:
         for m, gain in zip(_TOKENS, curve, strict=True):
             plot.dot(m, gain, 3, colour, f"{name} at M = {m:,}: {gain:.2f}")
     legend(figure, curves, COLOURS)
-    add(figure, "figcaption", "The weights, as NxK, of the costliest GEMMs. Above 1, 2:4 is faster.")
+    typical = " No kernel of kirigemm's runs some of these." * any(not r.sparse_kernel_family for r in weights.values())
+    add(figure, "figcaption", f"The weights, as NxK, of the costliest GEMMs. Above 1, 2:4 is faster.{typical}")
 
 
 def _gain(row: "Row", m: int, card: Gpu) -> float:

@@ -105,6 +105,7 @@ _TOTALS: _Columns = {
     "FLOPs priced": ("priced_flops_share", ".1%"),
     "us": ("total_us", ",.1f"),
     "TFLOP/s": ("tflops", ",.1f"),
+    "roofline us": ("roofline_us", ",.1f"),
     "FP8 us": ("fp8_total_us", ",.1f"),
     "FP8 gain": ("fp8_gain", ".2f"),
     "2:4 us": ("sparse_total_us", ",.1f"),
