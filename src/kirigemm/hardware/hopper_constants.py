@@ -43,7 +43,7 @@ class Constants:
     sparse_grid_dram_cost: float  # lone CTAs of a half-empty grid fill some GPCs and leave others idle
     doubling_share: float  # of the CTAs that could each have an SM, the part that shares one
     doubling_dram_cost: float
-    doubling_onset_us: float  # a stream this long ends raggedly enough for the next grid to double up
+    doubling_onset_us: float  # a stream this long ends raggedly enough for the next grid to double up, or to bunch
 
     # DRAM
     dram_speed: float  # times the datasheet's rate. Prefetching hides some of the prologue, so it can exceed 1

@@ -59,6 +59,6 @@ def _placement(gpu: Gpu, cluster: int, ctas_per_sm: int) -> Placement:
         gpc_us_per_byte=in_fullest * (1 + c.gpc_contention * fill) / (c.gpc_gb_per_s * 1e3),
         ctas_on_sm=np.where(crowded, ctas_per_sm, 1 + c.doubling_share * doubling),
         launch_us=c.crowded_launch_us * crowded,
-        dram_cost=1 + c.crowded_dram_cost * crowded * (1 / fill - 1) + c.sparse_grid_dram_cost * lone,
-        long_stream_dram_cost=c.doubling_dram_cost * doubling,
+        dram_cost=1 + c.crowded_dram_cost * crowded * (1 / fill - 1),
+        long_stream_dram_cost=c.doubling_dram_cost * doubling + c.sparse_grid_dram_cost * lone,
     )
