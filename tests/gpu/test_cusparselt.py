@@ -2,7 +2,9 @@
 
 import inspect
 import itertools
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -159,3 +161,10 @@ def test_every_step_is_captured_on_the_callers_stream_and_outlives_its_plan():
     context().synchronize()
     assert memory["buffer"].read(np.int32)[0] == 0
     assert_right(case, program.values | {"a": program.read("a")}, program.read("d"))
+
+
+def test_the_manuals_example():
+    torch = pytest.importorskip("torch")
+    page, names = (Path(__file__).parents[2] / "docs" / "cusparselt.md").read_text(), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    torch.testing.assert_close(names["y"].float(), names["x"].float() @ names["w"].float().T, rtol=2**-7, atol=2**-7)
