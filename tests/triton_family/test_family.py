@@ -117,16 +117,19 @@ def test_small_tiles_stand_in_for_a_kernel_that_outgrows_shared_memory():
     assert completed(launch, jit.cubin(tight, "gfx942")).smem_bytes == 64 * 32 * 2
 
 
-def _launch_on_hip():
-    from kirigemm import steps
-    from kirigemm.bind import bind_steps
+def _multiply_on_hip():
+    import torch
+    from support import pretend_device
 
-    built = steps.build(packed(kg.Problem(16, 64, 4096)), kg.gpu(), kg.TritonConfig(16, 32, 64, 2, split_k=4))
-    bind_steps(built, 0)(0, *range(0x1000, 0xC000, 0x1000))
+    pretend_device.tensors_on(0)
+    a, b = torch.empty(16, 8192, dtype=torch.bfloat16), torch.empty(8192, 64, dtype=torch.bfloat16)
+    assert kg.select(kg.Problem(16, 64, 8192, layout="nn")).config.split_k > 1
+    kg.matmul(a, b)
+    kg.matmul(a, b, config=kg.TritonConfig(16, 32, 64, num_warps=2))
 
 
-def test_hip_is_given_the_launches():
+def test_a_product_on_an_amd_card_reaches_hip():
     pytest.importorskip("triton")
-    product, reduce = FakeGpu("hip").python(_launch_on_hip).launches
-    assert (product["kernel"], product["grid"], product["block"]) == ("product", [8, 1, 1], [128, 1, 1])
-    assert (product["smem_bytes"], reduce["kernel"]) == ((16 + 32) * 64 * 2, "reduce")
+    *picked, forced = FakeGpu("hip").python(_multiply_on_hip).launches
+    assert [launch["kernel"] for launch in picked] == ["product", "reduce"]
+    assert (forced["grid"], forced["block"], forced["smem_bytes"]) == ([2, 1, 1], [128, 1, 1], (16 + 32) * 64 * 2)
