@@ -100,7 +100,8 @@ def _run(call: Call) -> Any:
         return multiply.multiply(call)
 
 
-_hidden_run = torch._disable_dynamo(_run)  # unlike torch.compiler.disable, it imports nothing until it is called
+# Unlike torch.compiler.disable, this imports nothing until it is called.
+_hidden_run = torch._compile._disable_dynamo(_run)
 
 
 def _multiply(*values: Any) -> Any:

@@ -25,12 +25,12 @@ _NEEDED_FOR = {"a": {"b", *_FACTORS}, "b": {"a", *_FACTORS}, "c": {"beta"}, "bia
 
 def differentiable(given: Arguments) -> Any:
     """Runs the multiply in the quickest way that autograd and any tracer can still follow."""
-    places = given[: len(_TENSORS)]
+    places: tuple[Any, ...] = given[: len(_TENSORS)]
     tensors = [tensor for tensor in places if tensor is not None]
     if is_recorded(tensors):
         return torch.ops.kirigemm.multiply.default(*given)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return _Eager.apply(given, *places)
+        return _Eager.apply(given, *places)  # type: ignore[no-untyped-call]
     return run(given.call())
 
 

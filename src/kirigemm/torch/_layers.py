@@ -39,7 +39,8 @@ def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bo
     return y
 
 
-@torch.compiler.assume_constant_result  # the compiler cannot trace the setting, but recompiles when it changes
+# The compiler cannot trace the setting, but recompiles when it changes.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
