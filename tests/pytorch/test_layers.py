@@ -72,6 +72,8 @@ def test_models_that_read_a_layers_weight_still_work():
         for weight in (sparse.linear1.weight, sparse.linear1.weight.data):
             with pytest.raises(UnsupportedError, match="in place"):
                 weight.zero_()
+            with pytest.raises(UnsupportedError, match="in place"):
+                weight[0] = 1
 
 
 def test_a_layer_can_be_made_from_a_matrix():

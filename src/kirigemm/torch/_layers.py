@@ -19,6 +19,8 @@ from kirigemm.ops import linear, matmul
 from kirigemm.torch import _format
 from kirigemm.torch._format import STORED_TYPES
 
+_READ_ONLY = "A SparseLinear's weight is compressed, and cannot be changed in place."
+
 
 class Linear(nn.Linear):
     """`torch.nn.Linear`, on kirigemm's dense kernels."""
@@ -151,6 +153,8 @@ class _LazyWeight(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is Tensor.__setitem__ and isinstance(arguments[0], cls):
+            raise UnsupportedError(_READ_ONLY)
         if function in (Tensor.numpy, Tensor.tolist, Tensor.__array__):  # these read memory without dispatching
             arguments = (arguments[0].clone(), *arguments[1:])
         # Having this at all keeps nn.TransformerEncoderLayer off its fused path, which would go round the layer.
@@ -162,7 +166,7 @@ class _LazyWeight(Tensor):
         if function is torch.ops.aten.detach.default:  # as for `weight.data`, through which many would write
             return cls(arguments[0].matrix, arguments[0].dtype)
         if function._schema.is_mutable and isinstance(arguments[0], cls):
-            raise UnsupportedError("A SparseLinear's weight is compressed, and cannot be changed in place.")
+            raise UnsupportedError(_READ_ONLY)
         arguments, keywords = tree_map_only(
             cls, lambda weight: operators.to_dense(weight.matrix).to(weight.dtype), (arguments, keywords or {})
         )
