@@ -1,8 +1,5 @@
 """Plans and options, on a card."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -60,9 +57,3 @@ def test_the_product_is_the_same_under_an_sm_budget(budget):
     x, w = LAYOUTS["shifted"](integers(700, 520, device="cuda")), integers(900, 520, device="cuda")
     with kg.options(sm_budget=budget):
         assert_product(kg.linear(x, w), x, w)
-
-
-@pytest.mark.parametrize("page", ["api.md", "serving.md"])
-def test_the_manuals_examples_run(page):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})

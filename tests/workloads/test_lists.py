@@ -112,6 +112,7 @@ def test_json_is_read_alike_wherever_a_chunk_ends(tmp_path, monkeypatch):
         (lambda: '[{"name": "' + "x" * (2**24 + 1), "longer than the limit"),
         (lambda: "- m: 1\n" + "  x: 1\n" * 2000, "longer than the limit"),
         (lambda: gzip.compress(b"[[" + b" " * 2**24, mtime=0), "expands past the limit"),
+        (lambda: gzip.compress(b"m,n,k\nnever,parsed\n" + b"\n" * 2**24, mtime=0), "expands past the limit"),
     ],
 )
 def test_input_past_a_limit_is_refused(tmp_path, make, message):

@@ -14,8 +14,8 @@ class KnownError(NamedTuple):
 # By card, family and `_group`.
 KNOWN_ERRORS: dict[tuple[str, str | None, str], KnownError] = {
     ("h200", "hopper", "dense"): KnownError(0.031, "these kernels' timings in bf16"),
-    ("h200", "hopper", "2:4"): KnownError(0.037, "these kernels' timings in 2:4 bf16"),
-    ("h200", "hopper", "other"): KnownError(0.055, "their timings in other types, layouts and batches"),
+    ("h200", "hopper", "2:4"): KnownError(0.035, "these kernels' timings in 2:4 bf16"),
+    ("h200", "hopper", "other"): KnownError(0.052, "their timings in other types, layouts and batches"),
 }
 
 

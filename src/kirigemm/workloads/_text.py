@@ -18,6 +18,7 @@ MAX_EXPANSION = 500  # a log of one repeated line expands about 300 times, and g
 MAX_DEPTH = 32
 _FREE_EXPANSION_BYTES = 2**22
 _CHUNK_BYTES = 2**16
+_TOO_LARGE = f"It holds more than the limit of {MAX_BYTES // 2**30} GiB."
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # ahead of UTF-16's mark, with which it begins
     codecs.BOM_UTF32_BE: "utf-32",
@@ -68,19 +69,27 @@ def at_line(line: int, error: InputError) -> InputError:
 
 
 def _unpacked(file: io.BufferedReader) -> Iterator[bytes]:
-    too_large = UnsupportedError(f"It holds more than the limit of {MAX_BYTES // 2**30} GiB.")
     if os.fstat(file.fileno()).st_size > MAX_BYTES:
-        raise too_large
-    packed = file.peek(2).startswith(b"\x1f\x8b")
-    if packed and not file.seekable():
+        raise UnsupportedError(_TOO_LARGE)
+    if not file.peek(2).startswith(b"\x1f\x8b"):
+        return _limited(file, file)
+    if not file.seekable():
         raise UnsupportedError("Compressed input cannot come from a pipe. Unpack it with zcat.")
-    stream, total_bytes = gzip.GzipFile(fileobj=file) if packed else file, 0
+    # Unpacking is a hundred times as quick as parsing, so a pass of its own finds what is past a limit at once.
+    for _ in _limited(gzip.GzipFile(fileobj=file), file):
+        pass
+    file.seek(0)
+    return _limited(gzip.GzipFile(fileobj=file), file)
+
+
+def _limited(stream: io.BufferedIOBase, file: io.BufferedReader) -> Iterator[bytes]:
+    total_bytes = 0
     try:
         while chunk := stream.read(_CHUNK_BYTES):
             total_bytes += len(chunk)
             if total_bytes > MAX_BYTES:
-                raise too_large
-            if packed and total_bytes > max(_FREE_EXPANSION_BYTES, MAX_EXPANSION * file.tell()):
+                raise UnsupportedError(_TOO_LARGE)
+            if stream is not file and total_bytes > max(_FREE_EXPANSION_BYTES, MAX_EXPANSION * file.tell()):
                 raise UnsupportedError(f"It expands past the limit of {MAX_EXPANSION} times its size. Unpack it first.")
             yield chunk
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
