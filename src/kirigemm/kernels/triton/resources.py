@@ -187,7 +187,10 @@ def _registers(
     fragments = (rows + columns) / (4 * gpu.warp_size)  # for each byte along k
     kept = 20 + rows * columns / gpu.warp_size + addresses
     if gpu.vendor == "nvidia":
-        return round(kept + 0.6 * staged + 0.7 * fragments * min(step_bytes, 64) * (multiplier != "warpgroup"))
+        # Loads that are waited for are all issued first, each into a register of its own however narrow it is.
+        kept += max(sum(each.size_bytes / each.load_bytes for each in operands if not each.pipelined) / threads - 32, 0)
+        wanted = kept + 0.6 * staged + 0.7 * fragments * min(step_bytes, 64) * (multiplier != "warpgroup")
+        return round(0.95 * wanted)  # ptxas gives up a few registers where that fits another CTA
     # A whole step's operands are read before its first multiply, or half of them if that avoids a spill.
     kept += 2 * min(loads, 32) * (config.num_stages > 2)
     held, limit = 1.1 * fragments * step_bytes, min(gpu.registers_per_thread, gpu.registers_per_sm // threads)
