@@ -13,7 +13,7 @@ from kirigemm.hardware.tiled_constants import TiledConstants
 from kirigemm.kernels.tiled import Tiled
 from kirigemm.model.tiled import Model
 from kirigemm.model.tiled.counts import rejection
-from kirigemm.model.tiled.latency import prices
+from kirigemm.model.tiled.latency import Prices
 from kirigemm.model.tiled.rates import Rates, Table, rates
 from kirigemm.problem import Kind, Problem
 
@@ -21,7 +21,7 @@ Vector = NDArray[np.float64]
 
 NAMES = tuple(field.name for field in dataclasses.fields(TiledConstants))
 
-_SHARES_OF_A_PEAK = ("clock_share", "tensor_share", "dram_share")  # at most 1
+_AT_MOST_ONE = ("tensor_share", "dram_share", "tail_packing", "tile_busy_share")
 _LEVEL_WEIGHT = 0.4
 _REGRET_WEIGHT = 1.0
 _PRIOR_WEIGHT = 0.05
@@ -55,8 +55,7 @@ def quality(gpu: Gpu, samples: Iterable[Sample]) -> Quality:
     firsts, fives, errors = [], [], []
     for problem, kernels, times_us in samples:
         model = Model(gpu, problem.kind, kernels)
-        predicted_us = model.latency_us(problem.m, problem.n, problem.k, problem.batch)
-        order = model.by_time(predicted_us)
+        predicted_us, order = model.latency_us(*problem._key[:4]), model.order(*problem._key[:4])
         firsts.append(min(times_us) / times_us[order[0]])
         fives.append(min(times_us) / min(times_us[index] for index in order[:5]))
         errors.append(abs(predicted_us[order[0]] / times_us[order[0]] - 1))
@@ -66,7 +65,7 @@ def quality(gpu: Gpu, samples: Iterable[Sample]) -> Quality:
 def least_squares(residuals: Callable[[Gpu], Vector], gpu: Gpu, names: Sequence[str], rounds: int = 40) -> Gpu:
     """Levenberg-Marquardt in the constants' logarithms. A weak prior holds those that the timings leave free."""
     start = np.log([max(getattr(gpu.tiled, name), 1e-6) for name in names])
-    ceiling = np.array([0 if name in _SHARES_OF_A_PEAK else np.inf for name in names])
+    ceiling = np.array([0 if name in _AT_MOST_ONE else np.inf for name in names])
 
     def fitted(logs: Vector) -> Gpu:
         values = dict(zip(names, np.exp(logs).tolist(), strict=True))
@@ -95,10 +94,6 @@ def least_squares(residuals: Callable[[Gpu], Vector], gpu: Gpu, names: Sequence[
     return fitted(logs)
 
 
-def as_toml(constants: TiledConstants, names: Sequence[str] = NAMES) -> str:
-    return "\n".join(["[tiled]", *(f"{name} = {float(f'{getattr(constants, name):.4g}')}" for name in names)])
-
-
 class _Objective:
     """What a selector needs, in the logarithm of time: the right order among each problem's fast kernels first, then
     the right level, and a low expected loss from the pick.
@@ -125,18 +120,18 @@ class _Objective:
         self._quality = np.concatenate([times.min() / times for times in each_us])
         self._weight = self._shares(self._quality**3)
 
-    def predicted(self, gpu: Gpu) -> Vector:
+    def _predicted(self, gpu: Gpu) -> Vector:
         return np.log(
             np.concatenate(
                 [
-                    prices(Rates(*np.array(rates(table, kind, gpu), float)[:, rows]), kind, gpu, *sizes).latency_us
+                    Prices(Rates(*np.array(rates(table, kind, gpu), float)[:, rows]), kind, gpu, *sizes).latency_us
                     for kind, table, rows, sizes in self._groups
                 ]
             )
         )
 
     def residuals(self, gpu: Gpu) -> Vector:
-        predicted = self.predicted(gpu)
+        predicted = self._predicted(gpu)
         error = predicted - self._measured
         level = np.add.reduceat(self._weight * error, self._firsts)
         order = (error - level[self._owner]) * np.sqrt(self._weight)

@@ -1,6 +1,7 @@
 """Holds `select`'s latency against public timings of the vendors' own kernels, and fits a card's level to them."""
 
 import csv
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -10,13 +11,14 @@ import numpy as np
 from kirigemm.bench.fit_tiled import Vector, least_squares
 from kirigemm.errors import FormatError
 from kirigemm.hardware import Gpu
+from kirigemm.hardware.tiled_constants import TiledConstants
 from kirigemm.model.selector import Selector
 from kirigemm.problem import Limits, Problem
 
 Times = list[tuple[Problem, float]]
 
 # The best time of each shape says how fast the card is, but nothing of how kernels differ.
-LEVEL = ("launch_us", "clock_share", "dram_share", "load_latency_us", "l2_share")
+LEVEL = ("launch_us", "dram_share", "l2_share", "pj_per_flop", "tensor_share", "load_latency_us")
 
 _OUTLIER = 0.15  # in the logarithm of time; larger errors count less than their squares
 
@@ -65,15 +67,19 @@ def errors(gpu: Gpu, times: Times) -> Errors:
     return Errors(*(float(np.median(abs(ratios - 1))) for ratios in (_ratios(gpu, times), roofline)))
 
 
+def unfitted(gpu: Gpu) -> Gpu:
+    return dataclasses.replace(gpu, tiled=TiledConstants())
+
+
 def fit(gpu: Gpu, times: Times) -> Gpu:
-    """`gpu` with the constants in LEVEL refitted."""
+    """`gpu` with the default constants, but for those in LEVEL."""
 
     def residuals(tried: Gpu) -> Vector:
         logs = np.log(_ratios(tried, times))
         softened: Vector = logs / (1 + (logs / _OUTLIER) ** 2) ** 0.25 / np.sqrt(len(times))
         return softened
 
-    return least_squares(residuals, gpu, LEVEL, rounds=15)
+    return least_squares(residuals, unfitted(gpu), LEVEL, rounds=15)
 
 
 def _ratios(gpu: Gpu, times: Times) -> Vector:

@@ -5,21 +5,30 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class TiledConstants:
-    # The card
-    launch_us: float = 2.0
-    clock_share: float = 0.87
-    tensor_share: float = 0.95
-    dram_share: float = 0.92
-    l2_share: float = 0.8
-    cache_share: float = 0.5
-    load_latency_us: float = 0.6
+    """The defaults are fitted to Triton kernels on an H200, by `python -m kirigemm.bench.refit_tiled`."""
 
-    # One SM
-    load_bytes_per_cycle: float = 60.0
+    # The card
+    launch_us: float = 1.2  # between kernels that run back to back
+    dram_share: float = 0.94  # of the datasheet's rate
+    l2_share: float = 3.0  # times the profile's rate, in whole lines asked for; neighbours' requests coalesce
+    queue_share: float = 0.2  # of the time that L2 and DRAM are busy, the part for which it holds up the SMs
+    cache_share: float = 0.3  # of a cache, the part that keeps an operand until it is read again
+    hot_row_cost: float = 25.0  # more L2 time, in reads of a tile, when all its rows are one row of x
+    pj_per_flop: float = 0.4  # in 16 bits; it counts against the power limit
+    tail_packing: float = 0.5  # how far a last wave crowds the SMs that come free first; 1 fills them
+
+    # A step
+    tensor_share: float = 0.8  # of an instruction's peak rate, when operands pass through registers
+    load_latency_us: float = 0.5
+    load_bytes_per_cycle: float = 70.0  # into one SM
+    part_line_cost: float = 0.25  # of a byte that shares a line with those loaded, in loaded bytes
+    request_cycles: float = 2.2  # of the SM, for a warp's load or store however narrow
+    issue_cycles: float = 12.0  # of a warp that multiplies from registers, for each of its loads
+    barrier_cycles: float = 100.0  # that such a warp waits in each step
+    held_share: float = 0.65  # of a step, the part that passes before its loads are issued
+    spill_cycles: float = 20.0  # for each register that a warp spills
+
+    # A tile
+    tile_cycles: float = 1000.0  # to start a CTA and work out its addresses
     store_bytes_per_cycle: float = 24.0
-    request_cycles: float = 4.0
-    step_cycles: float = 80.0
-    tile_cycles: float = 1000.0
-    spill_cycles: float = 2.0
-    serial_smem_share: float = 0.3
-    split_line_cost: float = 0.3
+    tile_busy_share: float = 0.4  # of that start and those stores, the part that keeps the SM from other CTAs

@@ -34,7 +34,8 @@ class Tiled(NamedTuple):
     x_load_bytes: int = 16  # what one thread loads at once
     w_load_bytes: int = 16
     store_bytes: int = 16
-    direct_loads: bool = True  # loads reach shared memory without passing through registers
+    repeats_rows: bool = False  # an edge tile wraps round and reads rows from L2 again, rather than mask its loads
+    waits_for_multiplies: bool = False  # a warpgroup issues no loads until its step's multiplies are done
     max_ctas_per_sm: int = 0  # a limit beyond those of registers, threads and shared memory; 0 for none
     max_ctas: int = 0  # a persistent kernel's grid, whose CTAs take tiles in turn; 0 for a CTA to each tile
     warps_k: int = 1  # warps of one CTA that divide each step, and add up their sums in shared memory at the end

@@ -7,9 +7,15 @@ from kirigemm.kernels.gemm import ALIGNMENT_BYTES
 from kirigemm.problem import Kind
 
 
+# As the copy kernel was timed on an H200
+_COPY_SHARE = 0.9  # of the rate at which a product streams from DRAM
+_TRANSPOSE_COST = 0.28  # more
+
+
 def copy_us(size_bytes: Any, gpu: Gpu) -> Any:
     """One launch that reads and writes so many bytes."""
-    return gpu.tiled.launch_us + 2 * size_bytes / (gpu.dram_gb_per_s * 1e3 * gpu.tiled.dram_share)
+    c = gpu.tiled
+    return c.launch_us + c.load_latency_us + 2 * size_bytes / (gpu.dram_gb_per_s * 1e3 * c.dram_share * _COPY_SHARE)
 
 
 class Staging:
@@ -25,7 +31,7 @@ class Staging:
         return (size_bytes > 0) * copy_us(size_bytes, self._gpu)
 
     def copied_bytes(self, m: Any, n: Any, k: Any, batch: Any) -> dict[str, Any]:
-        """Of x and of w; 0 for one that is read where it lies."""
+        """Of x and of w, with more for a transpose; 0 for one that is read where it lies."""
         kind, read = self._kind, self._read
         x_bytes = _copied_bytes(m, k, batch, kind.x.size_bytes, kind.x_is_k_major, read.x_is_k_major)
         w_bytes = _copied_bytes(n, k, batch, kind.w.size_bytes, kind.w_is_k_major, read.w_is_k_major)
@@ -36,4 +42,4 @@ def _copied_bytes(rows: Any, k: Any, batch: Any, element_bytes: int, is_k_major:
     length, lines = (k, rows) if read_k_major else (rows, k)
     turned = (is_k_major != read_k_major) & (rows > 1) & (k > 1)
     misaligned = (length * element_bytes % ALIGNMENT_BYTES > 0) & ((lines > 1) | (batch > 1))
-    return (turned | misaligned) * batch * rows * k * element_bytes
+    return ((turned | misaligned) + _TRANSPOSE_COST * turned) * batch * rows * k * element_bytes

@@ -24,7 +24,7 @@ from kirigemm.dtypes import DType
 from kirigemm.errors import InputError, UnsupportedError
 from kirigemm.hardware import Gpu, Instruction
 from kirigemm.kernels.tiled import Multiplier, Tiled
-from kirigemm.model.tiled.latency import Prices, prices
+from kirigemm.model.tiled.latency import Prices
 from kirigemm.model.tiled.rates import Table, rates
 from kirigemm.problem import Kind
 
@@ -135,7 +135,7 @@ class Kernels:
             gpu = dataclasses.replace(gpu, sm_count=cus) if cus < gpu.sm_count else gpu
             rated = rates(table, self._kind, gpu)
         size = problem.size
-        return prices(rated, self._kind, gpu, *np.maximum(np.array([size.m, size.n, size.k, problem.batch], float), 1))
+        return Prices(rated, self._kind, gpu, *np.maximum(np.array([size.m, size.n, size.k, problem.batch], float), 1))
 
     def _tiled(self, spec: Spec) -> Tiled:
         gpu, instruction = self._gpu, self.instruction(spec)
@@ -161,7 +161,6 @@ class Kernels:
             instruction=(0, 0, 0) if multiplier == "thread" else instruction.shape,
             group_m=-(-gpu.sm_count // (gpu.chiplets * mapping)) if mapping > 0 else -mapping,
             chiplet_order=True,
-            direct_loads=not is_amd,
             max_ctas_per_sm=max(spec.occupancy, 0),
         )
 

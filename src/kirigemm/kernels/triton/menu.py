@@ -104,5 +104,5 @@ def _depths(block_m: int, block_n: int, kind: Kind, gpu: Gpu) -> list[TritonConf
 
 
 def described(config: TritonConfig, kind: Kind, gpu: Gpu, alignment: Alignment = ALIGNED) -> Tiled:
-    kernel = resources.tiled(config, kind, gpu, alignment, instruction_rows=INSTRUCTION_ROWS)
+    kernel = resources.tiled(config, kind, gpu, alignment, instruction_rows=INSTRUCTION_ROWS, masks_edges=True)
     return kernel._replace(chiplet_order=gpu.chiplets > 1)

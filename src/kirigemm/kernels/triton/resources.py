@@ -69,8 +69,12 @@ def tiled(
     instruction_rows: int = 0,
     reduction: Reduction = "kernel",
     mma_sync: bool = False,
+    masks_edges: bool = False,
 ) -> Tiled:
-    """`instruction_rows` is AMD's `matrix_instr_nonkdim`, and `mma_sync` is as if DISABLE_MMA_V3 were set."""
+    """`instruction_rows` is AMD's `matrix_instr_nonkdim`, and `mma_sync` is as if DISABLE_MMA_V3 were set.
+
+    Without `masks_edges`, an edge tile takes its rows modulo m, as the tutorial's and Inductor's do.
+    """
     multiplier = _multiplier(config, kind, gpu)
     if mma_sync and multiplier == "warpgroup":
         multiplier = "warp"
@@ -110,7 +114,9 @@ def tiled(
         x_load_bytes=x.load_bytes,
         w_load_bytes=w.load_bytes,
         store_bytes=_VECTOR_BYTES if alignment.out else max(kind.out.bits // 8, 1),
-        direct_loads=pipelined and gpu.vendor == "nvidia",
+        # Only NVIDIA's pipelined loads bypass L1.
+        repeats_rows=not masks_edges and pipelined and gpu.vendor == "nvidia",
+        waits_for_multiplies=multiplier == "warpgroup" and (not pipelined or _is_serialised(config, kind, gpu)),
         max_ctas=config.max_programs or 0,
     )
 
@@ -123,6 +129,12 @@ def _multiplier(config: TritonConfig, kind: Kind, gpu: Gpu) -> Multiplier:
     if gpu.arch == "sm_90":
         return "warpgroup" if config.block_n >= 16 else "warp"
     return "warpgroup" if config.block_n >= 16 and config.num_warps <= 8 and kind.x is not dtypes.INT8 else "warp"
+
+
+def _is_serialised(config: TritonConfig, kind: Kind, gpu: Gpu) -> bool:
+    """Whether each wgmma is waited for: Triton does so for integers, and ptxas (as its C7515) for these tiles."""
+    is_wide = config.block_n == 256 and config.num_warps >= 8 and kind.w_is_k_major and kind.out.bits == 16
+    return gpu.arch == "sm_90" and (is_wide or kind.x is dtypes.INT8)
 
 
 def _instruction(config: TritonConfig, kind: Kind, gpu: Gpu, multiplier: Multiplier, rows: int) -> tuple[int, int, int]:

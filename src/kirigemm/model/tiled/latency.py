@@ -1,110 +1,160 @@
-"""Prices kernels on shapes. The sizes broadcast against the kernels' rates."""
+"""Prices kernels on shapes.
 
-from typing import NamedTuple
+    latency = launch + prologue + main loop + epilogue + reduction
+
+The main loop is a smooth maximum of the busiest SM's time and those of the caches, DRAM and the power limit. No term
+grows with a card's rates, SM count or cache sizes, so a faster card is never slower. The arithmetic is +, -, *, / and
+sqrt alone: the same bits on any machine.
+"""
+
+from typing import Any
 
 import numpy as np
-from numpy import ceil, maximum, minimum
+from numpy import ceil, maximum, minimum, sqrt, square
 
 from kirigemm.hardware import Gpu
-from kirigemm.model.tiled.counts import SECTOR_BYTES, element_bytes
-from kirigemm.model.tiled.rates import Array, Rates, norm4
+from kirigemm.model.tiled.counts import LINE_BYTES, element_bytes
+from kirigemm.model.tiled.rates import Array, Rates
 from kirigemm.problem import Kind
 
 
-class Prices(NamedTuple):
-    latency_us: Array
-    waves: Array
-    steps: Array
-    active_sms: Array
-    ctas_per_sm: Array
-    steps_per_sm: Array
-    l2_hit: Array
-    llc_hit: Array
-    multiply_us: Array
-    smem_us: Array
-    load_us: Array
-    wait_us: Array
-    memory_us: Array
-    l2_us: Array
-    llc_us: Array
-    dram_us: Array
-    prologue_us: Array
-    loop_us: Array
-    epilogue_us: Array
-    reduce_us: Array
+class Prices:
+    """The sizes are at least 1, and broadcast against the rates, in whose precision the work is done.
 
+    `select_many` spends its time here, so whatever only describes a price is a property.
+    """
 
-def prices(r: Rates, kind: Kind, gpu: Gpu, m: Array, n: Array, k: Array, batch: Array) -> Prices:
-    c = gpu.tiled
-    tiles_m, tiles_n, steps = ceil(m / r.block_m), ceil(n / r.block_n), ceil(k / r.depth)
-    ctas = tiles_m * tiles_n * r.split_k * batch
-    on_sm = ceil(ctas / r.max_sms)
-    waves = ceil(on_sm / r.ctas_per_sm)
-    busy_us = on_sm * (steps * r.busy_us + r.store_us) - r.store_us
-    wait_us = waves * steps * r.alone_us + (waves - 1) * (r.prologue_us + r.epilogue_us)
+    def __init__(self, r: Rates, kind: Kind, gpu: Gpu, m: Any, n: Any, k: Any, batch: Any) -> None:
+        c, self._rates, self._gpu = gpu.tiled, r, gpu
+        x_element_bytes, w_element_bytes = element_bytes(kind)
+        x_start = _start_bytes(k if kind.x_is_k_major else m, kind.x.bits)
+        w_start = _start_bytes(k if kind.w_is_k_major else n, 8 * LINE_BYTES if kind.sparse else kind.w.bits)
+        m, n, k, batch, x_start, w_start = np.array((m, n, k, batch, x_start, w_start), r.block_m.dtype)
+        self._x_row_bytes, self._w_row_bytes, outputs = k * x_element_bytes, k * w_element_bytes, batch * m * n
+        self._x_bytes, self._w_bytes = batch * m * self._x_row_bytes, batch * n * self._w_row_bytes
 
-    x_element, w_element = element_bytes(kind)
-    x_bytes, w_bytes, out_bytes = (
-        batch * m * k * x_element,
-        batch * n * k * w_element,
-        batch * m * n * kind.out.bits / 8,
-    )
-    x_splits = (k if kind.x_is_k_major else m) * (kind.x.bits / 8) % SECTOR_BYTES > 0
-    w_splits = ((k if kind.w_is_k_major else n) * (kind.w.bits / 8) % SECTOR_BYTES > 0) & (not kind.sparse)
-    loaded = x_bytes * tiles_n * (r.x_waste + x_splits * r.x_split_waste)
-    loaded += w_bytes * tiles_m * (r.w_waste + w_splits * r.w_split_waste)
-    l2_us = (loaded + batch * m * n * r.stored_bytes) / (gpu.l2_gb_per_s * 1e3 * c.l2_share)
+        self._tiles_m, self._tiles_n, self.steps = ceil(m / r.block_m), ceil(n / r.block_n), ceil(k / r.depth)
+        self._ctas = self._tiles_m * self._tiles_n * r.split_k * batch
+        self._on_sm = ceil(self._ctas / r.max_sms)
+        self.waves = ceil(self._on_sm / r.ctas_per_sm)
 
-    group = minimum(r.group_m, tiles_m)
-    running = r.max_sms * r.ctas_per_sm
+        # The busiest SM. Its CTAs wait side by side, and work in turn.
+        empty_places = self.waves * r.ctas_per_sm - self._on_sm
+        turns = self._on_sm + c.tail_packing * minimum(minimum(empty_places, self.waves - 1), 1)
+        turns *= self._on_sm > self.waves  # a CTA that is alone waits for no other
+        in_turn_us = turns * (self.steps * r.busy_us + r.ends_busy_us)
+        sm_us = _norm4(in_turn_us, self.waves * (self.steps * r.alone_us + r.ends_us)) - r.ends_us
 
-    def missed(cache_bytes: float, caches: int) -> Array:
-        own_m, own_n, band = tiles_m, tiles_n, group
+        # L2 serves whole lines, and a run that does not start on one may end in the next.
+        x_lines = r.x_line_bytes + r.x_runs * maximum(r.x_run_bytes - x_start, 0)
+        w_lines = r.w_line_bytes + r.w_runs * maximum(r.w_run_bytes - w_start, 0)
+        x_lines *= minimum(m * r.x_row_share, 1 + r.hot_row_cost / m)
+        w_lines *= minimum(n * r.w_row_share, 1)
+        all_steps = self._ctas * self.steps
+        self.l2_us = (all_steps * (x_lines + w_lines) + outputs * r.stored_bytes) * (
+            1e-3 / gpu.l2_gb_per_s / c.l2_share
+        )
+        self.power_us = all_steps * r.energy_us
+
+        out_bytes = outputs * (kind.out.bits / 8)
+        self._band = minimum(r.group_m, self._tiles_m)
+        self._past_l2_bytes = self._from_dram_bytes = self._missed_bytes(gpu.l2_bytes, gpu.chiplets)
+        self._llc_us = []
+        if gpu.llc_bytes:
+            self._from_dram_bytes = minimum(self._missed_bytes(gpu.llc_bytes, 1), self._past_l2_bytes)
+            self._llc_us.append((self._past_l2_bytes + out_bytes) * (1e-3 / gpu.llc_gb_per_s))
+        self.dram_us = (self._from_dram_bytes + out_bytes) * (1e-3 / gpu.dram_gb_per_s / min(c.dram_share, 1))
+
+        sm_us += c.queue_share * (self.l2_us + self.dram_us)
+        self.loop_us = _norm4(sm_us, self.l2_us, self.dram_us, self.power_us, *self._llc_us)
+        self.reduce_us = r.reduce_us + outputs * r.reduce_us_per_output
+        self.latency_us: Array = self.loop_us + self.reduce_us + (r.ends_us + c.launch_us)
+
+    def _missed_bytes(self, cache_bytes: int, caches: int) -> Array:
+        """What one level reads from the next.
+
+        Tiles that run together share their loads. Later ones find a band's x, or all of w, as far as it fits.
+        """
+        r, band, own_m, own_n = self._rates, self._band, self._tiles_m, self._tiles_n
+        if caches > 1:  # CTAs are dealt to the chiplets in turn, and each sees a part of the grid
+            band, own_m = maximum(band / r.row_stride, 1), maximum(own_m / r.row_stride, 1)
+            own_m, own_n = _patch(maximum(self._ctas / caches, 1), band, own_m, maximum(own_n / r.column_stride, 1))
+        rows, columns = _patch(maximum(r.running / caches, 1), band, own_m, own_n)
+        room_bytes = self._gpu.tiled.cache_share * cache_bytes / caches
+        x_passes = _passes(own_n, columns, band * r.block_m * (self._x_row_bytes / room_bytes))
+        w_passes = _passes(own_m, rows, own_n * r.block_n * (self._w_row_bytes / room_bytes))
         if caches > 1:
-            own_m, own_n = maximum(tiles_m / r.row_stride, 1), maximum(tiles_n / r.column_stride, 1)
-            band = maximum(group / r.row_stride, 1)
-            own_m, own_n = _patch(maximum(ctas / caches, 1), band, own_m, own_n)
-        rows, columns = _patch(maximum(running / caches, 1), band, own_m, own_n)
-        room = c.cache_share * cache_bytes / caches
-        x_miss = np.clip(band * r.block_m * (k * x_element / room) - 1, 0, 1)
-        w_miss = np.clip(own_n * r.block_n * (k * w_element / room) - 1, 0, 1)
-        x_passes = tiles_n * (x_miss / columns + (1 - x_miss) / own_n)
-        w_passes = tiles_m * (w_miss / rows + (1 - w_miss) / own_m)
-        return x_bytes * x_passes + w_bytes * w_passes
+            x_passes, w_passes = x_passes * self._tiles_n / own_n, w_passes * self._tiles_m / own_m
+        missed_bytes: Array = self._x_bytes * x_passes + self._w_bytes * w_passes
+        return missed_bytes
 
-    l2_missed = missed(gpu.l2_bytes, gpu.chiplets)
-    dram_bytes = minimum(missed(gpu.llc_bytes, 1), l2_missed) if gpu.llc_bytes else l2_missed
-    llc_us = (l2_missed + out_bytes) / (gpu.llc_gb_per_s * 1e3) if gpu.llc_bytes else 0 * l2_us
-    dram_us = (dram_bytes + out_bytes) / (gpu.dram_gb_per_s * 1e3 * c.dram_share)
+    @property
+    def steps_per_sm(self) -> Any:
+        return self._on_sm * self.steps
 
-    loop_us = norm4(maximum(busy_us, wait_us), l2_us, llc_us, dram_us)
-    reduce_us = r.reduce_us + batch * m * n * r.reduce_bytes / (gpu.l2_gb_per_s * 1e3 * c.l2_share)
-    prologue_us = c.launch_us + r.prologue_us
-    return Prices(
-        latency_us=prologue_us + loop_us + r.epilogue_us + reduce_us,
-        waves=waves,
-        steps=steps,
-        active_sms=minimum(ctas, r.max_sms),
-        ctas_per_sm=r.ctas_per_sm,
-        steps_per_sm=on_sm * steps,
-        l2_hit=1 - minimum(l2_missed / loaded, 1),
-        llc_hit=1 - dram_bytes / l2_missed,
-        multiply_us=on_sm * steps * r.tensor_us,
-        smem_us=on_sm * steps * r.smem_us,
-        load_us=on_sm * steps * r.load_us,
-        wait_us=wait_us - waves * steps * np.maximum(r.tensor_us, r.smem_us),
-        memory_us=norm4(l2_us, llc_us, dram_us),
-        l2_us=l2_us,
-        llc_us=llc_us,
-        dram_us=dram_us,
-        prologue_us=prologue_us,
-        loop_us=loop_us,
-        epilogue_us=r.epilogue_us,
-        reduce_us=reduce_us,
-    )
+    @property
+    def multiply_us(self) -> Any:
+        return self.steps_per_sm * self._rates.tensor_us
+
+    @property
+    def smem_us(self) -> Any:
+        return self.steps_per_sm * self._rates.smem_us
+
+    @property
+    def load_us(self) -> Any:
+        return self.steps_per_sm * self._rates.load_us
+
+    @property
+    def wait_us(self) -> Any:
+        """For which a CTA's steps wait on loads, barriers and its own instructions, over all waves."""
+        r = self._rates
+        return self.waves * self.steps * maximum(r.alone_us - maximum(maximum(r.tensor_us, r.smem_us), r.load_us), 0)
+
+    @property
+    def llc_us(self) -> Any:
+        return sum(self._llc_us, np.zeros_like(self.l2_us))
+
+    @property
+    def memory_us(self) -> Any:
+        return _norm4(self.l2_us, self.llc_us, self.dram_us)
+
+    @property
+    def prologue_us(self) -> Any:
+        return self._gpu.tiled.launch_us + self._rates.prologue_us
+
+    @property
+    def epilogue_us(self) -> Any:
+        return self._rates.epilogue_us
+
+    @property
+    def l2_hit(self) -> Any:
+        return maximum(1 - self._past_l2_bytes / (self._x_bytes * self._tiles_n + self._w_bytes * self._tiles_m), 0)
+
+    @property
+    def llc_hit(self) -> Any:
+        return 1 - self._from_dram_bytes / self._past_l2_bytes
+
+
+def _start_bytes(length: Any, bits: int) -> Any:
+    """The largest power of two, up to a cache line, on a multiple of which every line of a matrix starts."""
+    return np.gcd(np.asarray(length, np.int64) * bits, 8 * LINE_BYTES) / 8
 
 
 def _patch(tiles: Array, band: Array, tiles_m: Array, tiles_n: Array) -> tuple[Array, Array]:
     """The rows and columns that so many consecutive tiles cover."""
-    rows = minimum(minimum(maximum(band, tiles / tiles_n), tiles_m), tiles)
-    return rows, minimum(tiles / rows, tiles_n)
+    return minimum(minimum(maximum(band, tiles / tiles_n), tiles_m), tiles), minimum(maximum(tiles / band, 1), tiles_n)
+
+
+def _passes(readers: Array, together: Array, crowding: Array) -> Array:
+    """How often an operand is fetched. It is kept while it takes up to 1 of the room, and lost once it takes 2."""
+    passes: Array = 1 + (readers / together - 1) * (minimum(maximum(crowding, 1), 2) - 1)
+    return passes
+
+
+def _norm4(first: Array, *others: Array) -> Array:
+    """Near the largest when one dominates, and more when they balance and so get in each other's way."""
+    total = square(square(first))
+    for term in others:
+        total += square(square(term))
+    norm: Array = sqrt(sqrt(total))
+    return norm

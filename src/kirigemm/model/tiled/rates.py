@@ -1,19 +1,21 @@
 """Each kernel's counts at a card's rates: all that can be priced before the sizes are known."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy import maximum, minimum, where
 from numpy.typing import NDArray
 
 from kirigemm.hardware import Gpu
 from kirigemm.kernels.tiled import Tiled
-from kirigemm.model.tiled.counts import LINE_BYTES, SECTOR_BYTES, Counts, counts
+from kirigemm.model.tiled.counts import LINE_BYTES, Counts, counts
 from kirigemm.problem import Kind
 
 Array = NDArray[np.floating]
 
-PARTIAL_SUM_BYTES = 4
+_PARTIAL_SUM_BYTES = 4
+_USUAL_PATCH_TILES = 64  # that share an L2 at one time. The card's own number would make a larger card slower at times
 
 
 class Table:
@@ -25,109 +27,136 @@ class Table:
             for place, name in enumerate(names):
                 setattr(self, name, np.array([row[place] for row in rows]))
 
-    def __getattr__(self, name: str) -> Array:  # for the type checker
-        raise AttributeError(name)
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Array: ...
 
 
 class Rates(NamedTuple):
     """One value for each kernel."""
 
+    # The grid
     block_m: Array
     block_n: Array
-    depth: Array  # of k that one step of every CTA in a split covers
+    depth: Array  # of k, in one step of all the CTAs of a split
     split_k: Array
+    max_sms: Array
+    ctas_per_sm: Array
+    running: Array  # CTAs, when the card is full
     group_m: Array
     row_stride: Array  # between the rows of tiles that one chiplet gets
     column_stride: Array
-    max_sms: Array
-    ctas_per_sm: Array
-    tensor_us: Array  # of a step
+
+    # A step
+    tensor_us: Array
     smem_us: Array
     load_us: Array
-    busy_us: Array  # how long a step keeps the SM from other CTAs
-    alone_us: Array  # how long a step takes a CTA that has the SM to itself
+    work_us: Array  # with no wait for loads
+    alone_us: Array  # for a CTA that has the SM to itself
+    busy_us: Array  # for which it keeps the SM from other CTAs
+    energy_us: Array  # at the power limit
+
+    # A step's loads from L2. A run is what a tile has of one line of its matrix.
+    x_run_bytes: Array  # at most a cache line
+    w_run_bytes: Array
+    x_runs: Array
+    w_runs: Array
+    x_line_bytes: Array  # in whole cache lines, if the runs start on them
+    w_line_bytes: Array
+    hot_row_cost: Array
+    x_row_share: Array  # of a tile, that each row of x fills
+    w_row_share: Array
+
+    # A tile
     prologue_us: Array
     epilogue_us: Array
-    store_us: Array
-    x_waste: Array  # bytes moved for each one used
-    w_waste: Array
-    x_split_waste: Array  # more, if rows do not start on sectors
-    w_split_waste: Array
+    ends_us: Array  # both
+    ends_busy_us: Array
     stored_bytes: Array  # for each output
     reduce_us: Array
-    reduce_bytes: Array  # for each output
+    reduce_us_per_output: Array
 
 
 def rates(t: Table, kind: Kind, gpu: Gpu) -> Rates:
-    c = gpu.tiled
-    cycle_us = 1 / (gpu.clock_mhz * c.clock_share)
-    x_waste, w_waste = (np.maximum(SECTOR_BYTES / run, 1) for run in (t.x_run_bytes, t.w_run_bytes))
-    loaded = t.x_bytes + t.w_bytes
-    lines = t.x_bytes * np.maximum(LINE_BYTES / t.x_run_bytes, 1) + t.w_bytes * np.maximum(
-        LINE_BYTES / t.w_run_bytes, 1
-    )
+    c, cycle_us, grouped = gpu.tiled, 1 / gpu.clock_mhz, t.multiplier == "warpgroup"
+    x_runs, w_runs = t.x_bytes / t.x_run_bytes, t.w_bytes / t.w_run_bytes
+    x_line_bytes, w_line_bytes = maximum(t.x_bytes, x_runs * LINE_BYTES), maximum(t.w_bytes, w_runs * LINE_BYTES)
+    loaded_bytes = t.x_bytes + t.w_bytes
 
-    tensor = t.tensor_cycles / c.tensor_share
-    smem = (t.operand_bytes + loaded) / gpu.smem_bytes_per_cycle
-    load = np.maximum(
-        (loaded + c.split_line_cost * (lines - loaded)) / c.load_bytes_per_cycle, t.load_requests * c.request_cycles
-    )
+    # A step, in cycles
+    tensor = t.tensor_cycles / where(grouped, 1, c.tensor_share)
+    smem = (t.operand_bytes + loaded_bytes) / gpu.smem_bytes_per_cycle
+    arrival = (loaded_bytes + c.part_line_cost * (x_line_bytes + w_line_bytes - loaded_bytes)) / c.load_bytes_per_cycle
+    load = maximum(arrival, t.load_requests * c.request_cycles)
     spill = t.spilled_registers * t.warps * c.spill_cycles
-    busy = norm4(tensor, smem, load) + spill
-    serial = (t.multiplier != "warpgroup") * c.serial_smem_share * smem
-    work = norm4(tensor * np.maximum(gpu.matrix_units / t.warps, 1), smem, load) + spill + serial + c.step_cycles
-    work_us = work * cycle_us
-    alone_us = np.where(
-        t.stages > 1, norm4(work_us, c.load_latency_us / np.maximum(t.stages - 1, 1)), work_us + c.load_latency_us
+    own_tensor = tensor * maximum(gpu.matrix_units / t.warps, 1)  # too few warps leave units idle
+    work = spill + where(
+        grouped,
+        where(t.waits_for_multiplies, _norm8(tensor, smem) + load, _norm8(tensor, smem, load)),
+        _norm8(own_tensor, smem, load) + c.barrier_cycles + c.issue_cycles * t.load_requests / t.warps,
     )
+    work_us, fetch_us = work * cycle_us, c.load_latency_us + arrival * cycle_us
+    ahead_us = (fetch_us + c.held_share * work_us) / maximum(t.stages - 1, 1)
 
-    splits, out_bytes = t.split_k > 1, kind.out.bits / 8
-    stored_bytes = np.where(splits, max(PARTIAL_SUM_BYTES, out_bytes), out_bytes)
-    store_us = (
-        t.block_m
-        * t.block_n
-        * stored_bytes
-        / c.store_bytes_per_cycle
-        * cycle_us
-        * np.sqrt(16 / np.minimum(t.store_bytes, 16))
+    # A tile
+    outputs, splits, out_bytes = t.block_m * t.block_n, t.split_k > 1, kind.out.bits / 8
+    sum_bytes = max(_PARTIAL_SUM_BYTES, out_bytes)
+    stored_bytes = where(splits, sum_bytes, out_bytes)
+    store_cycles_per_byte = maximum(1 / c.store_bytes_per_cycle, c.request_cycles / (t.store_bytes * gpu.warp_size))
+    exchanged_bytes = 2 * sum_bytes * (t.warps_k - 1)
+    epilogue_us = (
+        outputs * (stored_bytes * store_cycles_per_byte + exchanged_bytes / gpu.smem_bytes_per_cycle) * cycle_us
     )
-    gather_us = t.block_m * t.block_n * stored_bytes * t.split_k / c.load_bytes_per_cycle * cycle_us
-    reduce_us = np.where(t.reduction == "last", 2 * c.load_latency_us + gather_us, c.launch_us)
+    prologue_us = c.tile_cycles * cycle_us + (t.stages > 1) * fetch_us
+    gather_us = 2 * c.load_latency_us + outputs * sum_bytes * t.split_k / c.load_bytes_per_cycle * cycle_us
+    second_kernel_us = c.launch_us + c.tile_cycles * cycle_us + (t.reduction == "kernel") * c.load_latency_us
+    # An atomic addition reads what it writes; a second kernel reads it later.
+    reduce_bytes = splits * (t.reduction != "last") * (sum_bytes * t.split_k + out_bytes)
 
-    max_sms = np.where(t.max_ctas > 0, np.minimum(t.max_ctas, gpu.sm_count), gpu.sm_count)
-    ctas_per_sm = np.where(t.max_ctas > 0, np.minimum(t.ctas_per_sm, np.ceil(t.max_ctas / max_sms)), t.ctas_per_sm)
-    square = np.ceil(np.sqrt(gpu.max_threads_per_sm / 32 * t.block_n / t.block_m))
-    group_m = np.where(t.group_m > 0, t.group_m, square)
-    row_stride = np.where(t.chiplet_order, 1, np.gcd(group_m.astype(int), gpu.chiplets))
+    # The grid
+    persistent = t.max_ctas > 0
+    max_sms = where(persistent, minimum(t.max_ctas, gpu.sm_count), gpu.sm_count)
+    ctas_per_sm = where(persistent, minimum(t.ctas_per_sm, np.ceil(t.max_ctas / max_sms)), t.ctas_per_sm)
+    group_m = where(t.group_m > 0, t.group_m, np.ceil(np.sqrt(_USUAL_PATCH_TILES * t.block_n / t.block_m)))
+    row_stride = where(t.chiplet_order, 1, np.gcd(group_m.astype(int), gpu.chiplets))
+    pj_per_product = 2 * c.pj_per_flop * kind.x.bits / 16 / (1 + kind.sparse)
     return Rates(
         block_m=t.block_m,
         block_n=t.block_n,
         depth=t.block_k * t.split_k,
         split_k=t.split_k,
-        group_m=group_m,
-        row_stride=row_stride,
-        column_stride=np.where(t.chiplet_order, 1, gpu.chiplets / row_stride),
         max_sms=max_sms,
         ctas_per_sm=ctas_per_sm,
+        running=max_sms * ctas_per_sm,
+        group_m=group_m,
+        row_stride=row_stride,
+        column_stride=where(t.chiplet_order, 1, gpu.chiplets / row_stride),
         tensor_us=tensor * cycle_us,
         smem_us=(smem + spill) * cycle_us,
         load_us=load * cycle_us,
-        busy_us=busy * cycle_us,
-        alone_us=alone_us,
-        prologue_us=c.tile_cycles * cycle_us + (t.stages > 1) * c.load_latency_us,
-        epilogue_us=store_us,
-        store_us=store_us,
-        x_waste=x_waste,
-        w_waste=w_waste,
-        x_split_waste=SECTOR_BYTES / t.x_run_bytes,
-        w_split_waste=SECTOR_BYTES / t.w_run_bytes,
+        work_us=work_us,
+        alone_us=where(t.stages > 1, _norm8(work_us, ahead_us), work_us + fetch_us),
+        busy_us=(_norm8(tensor, smem, load) + spill) * cycle_us,
+        energy_us=outputs * t.block_k * pj_per_product * 1e-6 / gpu.power_limit_w,
+        x_run_bytes=minimum(t.x_run_bytes, LINE_BYTES),
+        w_run_bytes=minimum(t.w_run_bytes, LINE_BYTES),
+        x_runs=x_runs,
+        w_runs=w_runs,
+        x_line_bytes=x_line_bytes,
+        w_line_bytes=w_line_bytes,
+        hot_row_cost=t.repeats_rows * c.hot_row_cost,
+        x_row_share=where(t.repeats_rows, 1 + c.hot_row_cost, 1 / t.block_m),
+        w_row_share=where(t.repeats_rows, 1, 1 / t.block_n),
+        prologue_us=prologue_us,
+        epilogue_us=epilogue_us,
+        ends_us=prologue_us + epilogue_us,
+        ends_busy_us=c.tile_busy_share * (c.tile_cycles * cycle_us + epilogue_us),
         stored_bytes=stored_bytes * t.split_k,
-        reduce_us=splits * reduce_us,
-        reduce_bytes=splits * (t.reduction == "kernel") * (stored_bytes * t.split_k + out_bytes),
+        reduce_us=splits * where(t.reduction == "last", gather_us, second_kernel_us),
+        reduce_us_per_output=reduce_bytes / (gpu.l2_gb_per_s * 1e3),
     )
 
 
-def norm4(*terms: Array) -> Array:
-    """Near the largest when one dominates, and more when they balance and so get in each other's way."""
-    total: Array = np.sqrt(np.sqrt(sum(np.square(np.square(term)) for term in terms)))
-    return total
+def _norm8(*terms: Array) -> Array:
+    norm: Array = np.sqrt(np.sqrt(np.sqrt(sum(np.square(np.square(np.square(term, dtype=float))) for term in terms))))
+    return norm
