@@ -12,7 +12,7 @@ from kirigemm.hardware import Gpu
 from kirigemm.kernels.triton import Alignment, foreign
 from kirigemm.model.choice import Selections, Shapes
 from kirigemm.model.tiled.menu import Menu
-from kirigemm.model.triton_configs import model_of
+from kirigemm.model.triton_configs import ConfigList
 from kirigemm.model.triton_menu import TritonMenu
 from kirigemm.problem import MAX_SIZE, Kind, Limits, Problem, _size
 
@@ -56,11 +56,11 @@ def select_many(
 
 
 def _among(configs: list[Any], names: foreign.Names, gpu: Gpu) -> Callable[[Kind], Callable[[Shapes], Selections]]:
-    settings = [foreign.settings(config) for config in configs]
+    listed = ConfigList([foreign.settings(config) for config in configs], names)
 
     def best_of(kind: Kind) -> Callable[[Shapes], Selections]:
         def menu_for(alignment: Alignment) -> Menu:
-            model, places = model_of(settings, names, kind, gpu, alignment)
+            model, places = listed.model(kind, gpu, alignment)
             return Menu(model, [configs[place] for place in places])
 
         return TritonMenu(kind, menu_for).best_of_many

@@ -11,16 +11,23 @@ from kirigemm.model.tiled import Model
 from kirigemm.problem import Kind
 
 
-def model_of(
-    settings: Sequence[Mapping[str, Any]], names: foreign.Names, kind: Kind, gpu: Gpu, alignment: Alignment
-) -> tuple[Model, list[int]]:
-    """The model of the configs that compile, and the place among `settings` of each of its kernels."""
-    model, groups = _model(tuple(foreign.read(each, names) for each in settings), kind, gpu, alignment)
-    places = []
-    for alike in groups:
-        # These differ only in what the model does not read, and the order in which they came must not decide.
-        places += alike if len(alike) == 1 else sorted(alike, key=lambda at: sorted(map(repr, settings[at].items())))
-    return model, places
+class ConfigList:
+    """What `foreign.settings` gives for each config, read once."""
+
+    def __init__(self, settings: Sequence[Mapping[str, Any]], names: foreign.Names) -> None:
+        self._settings, self._read = settings, tuple(foreign.read(each, names) for each in settings)
+
+    def model(self, kind: Kind, gpu: Gpu, alignment: Alignment) -> tuple[Model, list[int]]:
+        """The model of the configs that compile, and the place in the list of each of its kernels."""
+        model, groups = _model(self._read, kind, gpu, alignment)
+        places = []
+        for alike in groups:
+            # These differ only in what the model does not read, and the order in which they came must not decide.
+            places += alike if len(alike) == 1 else sorted(alike, key=self._spelt_out)
+        return model, places
+
+    def _spelt_out(self, place: int) -> list[str]:
+        return sorted(map(repr, self._settings[place].items()))
 
 
 @functools.lru_cache(maxsize=512)

@@ -8,7 +8,7 @@ from kirigemm import cards, selection
 from kirigemm.hardware import Gpu
 from kirigemm.kernels.triton import Alignment, foreign
 from kirigemm.model.tiled import Model
-from kirigemm.model.triton_configs import model_of
+from kirigemm.model.triton_configs import ConfigList
 from kirigemm.problem import Problem
 
 Config = TypeVar("Config")
@@ -43,4 +43,4 @@ def _model_for(
     problem: Problem, gpu: Gpu, settings: Sequence[Mapping[str, Any]], names: foreign.Names
 ) -> tuple[Model, list[int]]:
     alignment = Alignment.of(problem.m, problem.n, problem.k, problem.kind)
-    return model_of(settings, names, problem.kind, gpu, alignment)
+    return ConfigList(settings, names).model(problem.kind, gpu, alignment)

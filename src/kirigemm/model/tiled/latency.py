@@ -40,16 +40,16 @@ class Prices:
 
         # The busiest SM. Its CTAs wait side by side, and work in turn.
         empty_places = self.waves * r.ctas_per_sm - self._on_sm
-        turns = self._on_sm + c.tail_packing * minimum(minimum(empty_places, self.waves - 1), 1)
+        turns = self._on_sm + c.tail_packing * minimum(minimum(empty_places, self.waves - 1), r.one)
         turns *= self._on_sm > self.waves  # a CTA that is alone waits for no other
         in_turn_us = turns * (self.steps * r.busy_us + r.ends_busy_us)
         sm_us = _norm4(in_turn_us, self.waves * (self.steps * r.alone_us + r.ends_us)) - r.ends_us
 
         # L2 serves whole lines, and a run that does not start on one may end in the next.
-        x_lines = r.x_line_bytes + r.x_runs * maximum(r.x_run_bytes - x_start, 0)
-        w_lines = r.w_line_bytes + r.w_runs * maximum(r.w_run_bytes - w_start, 0)
+        x_lines = r.x_line_bytes + r.x_runs * maximum(r.x_run_bytes - x_start, r.one - 1)
+        w_lines = r.w_line_bytes + r.w_runs * maximum(r.w_run_bytes - w_start, r.one - 1)
         x_lines *= minimum(m * r.x_row_share, 1 + r.hot_row_cost / m)
-        w_lines *= minimum(n * r.w_row_share, 1)
+        w_lines *= minimum(n * r.w_row_share, r.one)
         all_steps = self._ctas * self.steps
         self.l2_us = (all_steps * (x_lines + w_lines) + outputs * r.stored_bytes) * (
             1e-3 / gpu.l2_gb_per_s / c.l2_share
@@ -77,8 +77,10 @@ class Prices:
         """
         r, band, own_m, own_n = self._rates, self._band, self._tiles_m, self._tiles_n
         if caches > 1:  # CTAs are dealt to the chiplets in turn, and each sees a part of the grid
-            band, own_m = maximum(band / r.row_stride, 1), maximum(own_m / r.row_stride, 1)
-            own_m, own_n = _patch(maximum(self._ctas / caches, 1), band, own_m, maximum(own_n / r.column_stride, 1))
+            band, own_m = maximum(band / r.row_stride, r.one), maximum(own_m / r.row_stride, r.one)
+            own_m, own_n = _patch(
+                maximum(self._ctas / caches, r.one), band, own_m, maximum(own_n / r.column_stride, r.one)
+            )
         rows, columns = _patch(maximum(r.running / caches, 1), band, own_m, own_n)
         room_bytes = self._gpu.tiled.cache_share * cache_bytes / caches
         x_passes = _passes(own_n, columns, band * r.block_m * (self._x_row_bytes / room_bytes))
@@ -142,12 +144,13 @@ def _start_bytes(length: Any, bits: int) -> Any:
 
 def _patch(tiles: Array, band: Array, tiles_m: Array, tiles_n: Array) -> tuple[Array, Array]:
     """The rows and columns that so many consecutive tiles cover."""
-    return minimum(minimum(maximum(band, tiles / tiles_n), tiles_m), tiles), minimum(maximum(tiles / band, 1), tiles_n)
+    band = minimum(band, tiles)
+    return minimum(maximum(band, tiles / tiles_n), tiles_m), minimum(tiles / band, tiles_n)
 
 
 def _passes(readers: Array, together: Array, crowding: Array) -> Array:
     """How often an operand is fetched. It is kept while it takes up to 1 of the room, and lost once it takes 2."""
-    passes: Array = 1 + (readers / together - 1) * (minimum(maximum(crowding, 1), 2) - 1)
+    passes: Array = 1 + (readers / together - 1) * (crowding.clip(1, 2) - 1)
     return passes
 
 

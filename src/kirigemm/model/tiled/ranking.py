@@ -13,7 +13,7 @@ from kirigemm.model.tiled.latency import Prices
 from kirigemm.model.tiled.rates import Array, Rates, Table, rates
 from kirigemm.problem import Kind
 
-_PRICES_AT_ONCE = 2**13  # so that the arrays stay in the CPU's cache
+_PRICES_AT_ONCE = 12_800  # more would leave the CPU's cache, and fewer would spend longer in calls
 
 
 class Model:
@@ -63,6 +63,7 @@ class Model:
         for start in range(0, len(shapes), count):
             part = slice(start, start + count)
             priced_us = Prices(rated, self.kind, self.gpu, *np.maximum(shapes[part].T[..., None], 1)).latency_us
-            places[part], latencies_us[part] = priced_us.argmin(axis=1), priced_us.min(axis=1)
-            overflows[part] = ~np.isfinite(priced_us.max(axis=1))
+            places[part] = priced_us.argmin(axis=1)
+            latencies_us[part] = priced_us[np.arange(len(priced_us)), places[part]]
+            overflows[part] = False if priced_us.max() < np.inf else ~np.isfinite(priced_us).all(axis=1)
         return places, latencies_us, overflows

@@ -35,6 +35,8 @@ class Table:
 class Rates(NamedTuple):
     """One value for each kernel."""
 
+    one: Array  # NumPy compares with an array more quickly than with a number
+
     # The grid
     block_m: Array
     block_n: Array
@@ -121,6 +123,7 @@ def rates(t: Table, kind: Kind, gpu: Gpu) -> Rates:
     row_stride = where(t.chiplet_order, 1, np.gcd(group_m.astype(int), gpu.chiplets))
     pj_per_product = 2 * c.pj_per_flop * kind.x.bits / 16 / (1 + kind.sparse)
     return Rates(
+        one=np.ones_like(t.block_m),
         block_m=t.block_m,
         block_n=t.block_n,
         depth=t.block_k * t.split_k,
