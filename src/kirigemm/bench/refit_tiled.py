@@ -12,6 +12,9 @@ from kirigemm.hardware import Gpu
 from kirigemm.kernels.triton import Alignment, tiled
 from kirigemm.model import triton_timings
 
+# These trade against others in a fit. They are taken from the time to stream cold weights instead.
+_HELD = ("launch_us", "dram_share")
+
 app = typer.Typer(add_completion=False, help="Refit the tiled model's constants, and print them.")
 
 
@@ -30,9 +33,10 @@ def sweep(
     folder: Annotated[Path, typer.Argument(help="Where the Triton sweep wrote, such as timings.")],
     profile: Annotated[str, typer.Option(help="The card that was timed.")] = "h200",
 ) -> None:
-    """Fit every constant to the sweep's two fitting files, and score all three."""
+    """Fit the constants to the sweep's two fitting files, and score all three."""
     parts = {part: triton_samples(folder, profile, part) for part in ("fit", "mma-sync", "test")}
-    gpu = fit_tiled.fit(hardware.profile(profile), parts["fit"] + parts["mma-sync"])
+    names = [name for name in fit_tiled.NAMES if name not in _HELD]
+    gpu = fit_tiled.fit(hardware.profile(profile), parts["fit"] + parts["mma-sync"], names)
     for part, samples in parts.items():
         scores = fit_tiled.quality(gpu, samples)._asdict().items()
         print(f"# {part}: {len(samples)} problems", *(f"{name} {value:.1%}" for name, value in scores), sep=", ")

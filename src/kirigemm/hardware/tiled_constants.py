@@ -9,16 +9,18 @@ class TiledConstants:
 
     # The card
     launch_us: float = 1.2  # between kernels that run back to back
-    dram_share: float = 0.94  # of the datasheet's rate
+    dram_share: float = 0.95  # of the datasheet's rate
     l2_share: float = 3.0  # times the profile's rate, in whole lines asked for; neighbours' requests coalesce
     queue_share: float = 0.2  # of the time that L2 and DRAM are busy, the part for which it holds up the SMs
     cache_share: float = 0.3  # of a cache, the part that keeps an operand until it is read again
-    hot_row_cost: float = 25.0  # more L2 time, in reads of a tile, when all its rows are one row of x
+    hot_rows: float = 45.0  # tiles that wrap round a short x queue for its few lines; at this m, for twice as long
+    dispatch_us: float = 0.003  # for each CTA of the first wave
     pj_per_flop: float = 0.4  # in 16 bits; it counts against the power limit
     tail_packing: float = 0.5  # how far a last wave crowds the SMs that come free first; 1 fills them
 
     # A step
     tensor_share: float = 0.8  # of an instruction's peak rate, when operands pass through registers
+    operand_stall_share: float = 0.4  # of the time to read those operands, the part for which multiplies wait
     load_latency_us: float = 0.5
     load_bytes_per_cycle: float = 70.0  # into one SM
     part_line_cost: float = 0.25  # of a byte that shares a line with those loaded, in loaded bytes

@@ -17,6 +17,8 @@ from kirigemm.model.tiled.counts import LINE_BYTES, element_bytes
 from kirigemm.model.tiled.rates import Array, Rates
 from kirigemm.problem import Kind
 
+_HOT_ROWS_OFFSET = 3  # CTAs drift apart along k, which spreads even one row's reads over a few lines
+
 
 class Prices:
     """The sizes are at least 1, and broadcast against the rates, in whose precision the work is done.
@@ -48,7 +50,7 @@ class Prices:
         # L2 serves whole lines, and a run that does not start on one may end in the next.
         x_lines = r.x_line_bytes + r.x_runs * maximum(r.x_run_bytes - x_start, r.one - 1)
         w_lines = r.w_line_bytes + r.w_runs * maximum(r.w_run_bytes - w_start, r.one - 1)
-        x_lines *= minimum(m * r.x_row_share, 1 + r.hot_row_cost / m)
+        x_lines *= minimum(m * r.x_row_share, 1 + r.hot_rows / (m + _HOT_ROWS_OFFSET))
         w_lines *= minimum(n * r.w_row_share, r.one)
         all_steps = self._ctas * self.steps
         self.l2_us = (all_steps * (x_lines + w_lines) + outputs * r.stored_bytes) * (
@@ -68,7 +70,8 @@ class Prices:
         sm_us += c.queue_share * (self.l2_us + self.dram_us)
         self.loop_us = _norm4(sm_us, self.l2_us, self.dram_us, self.power_us, *self._llc_us)
         self.reduce_us = r.reduce_us + outputs * r.reduce_us_per_output
-        self.latency_us: Array = self.loop_us + self.reduce_us + (r.ends_us + c.launch_us)
+        self._launch_us = c.launch_us + c.dispatch_us * minimum(self._ctas, r.first_wave)
+        self.latency_us: Array = self._launch_us + r.ends_us + self.loop_us + self.reduce_us
 
     def _missed_bytes(self, cache_bytes: int, caches: int) -> Array:
         """What one level reads from the next.
@@ -122,7 +125,7 @@ class Prices:
 
     @property
     def prologue_us(self) -> Any:
-        return self._gpu.tiled.launch_us + self._rates.prologue_us
+        return self._launch_us + self._rates.prologue_us
 
     @property
     def epilogue_us(self) -> Any:

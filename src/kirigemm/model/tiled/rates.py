@@ -15,7 +15,9 @@ from kirigemm.problem import Kind
 Array = NDArray[np.floating]
 
 _PARTIAL_SUM_BYTES = 4
-_USUAL_PATCH_TILES = 64  # that share an L2 at one time. The card's own number would make a larger card slower at times
+# The card's own numbers would be more exact, but would make a larger card slower on some shapes.
+_USUAL_SMS = 128
+_USUAL_PATCH_TILES = 64  # that share an L2 at one time
 
 
 class Table:
@@ -45,6 +47,7 @@ class Rates(NamedTuple):
     max_sms: Array
     ctas_per_sm: Array
     running: Array  # CTAs, when the card is full
+    first_wave: Array
     group_m: Array
     row_stride: Array  # between the rows of tiles that one chiplet gets
     column_stride: Array
@@ -65,7 +68,7 @@ class Rates(NamedTuple):
     w_runs: Array
     x_line_bytes: Array  # in whole cache lines, if the runs start on them
     w_line_bytes: Array
-    hot_row_cost: Array
+    hot_rows: Array
     x_row_share: Array  # of a tile, that each row of x fills
     w_row_share: Array
 
@@ -86,7 +89,8 @@ def rates(t: Table, kind: Kind, gpu: Gpu) -> Rates:
     loaded_bytes = t.x_bytes + t.w_bytes
 
     # A step, in cycles
-    tensor = t.tensor_cycles / where(grouped, 1, c.tensor_share)
+    stall = c.operand_stall_share * t.operand_bytes / gpu.smem_bytes_per_cycle
+    tensor = where(grouped, t.tensor_cycles, t.tensor_cycles / c.tensor_share + stall)
     smem = (t.operand_bytes + loaded_bytes) / gpu.smem_bytes_per_cycle
     arrival = (loaded_bytes + c.part_line_cost * (x_line_bytes + w_line_bytes - loaded_bytes)) / c.load_bytes_per_cycle
     load = maximum(arrival, t.load_requests * c.request_cycles)
@@ -109,7 +113,7 @@ def rates(t: Table, kind: Kind, gpu: Gpu) -> Rates:
     epilogue_us = (
         outputs * (stored_bytes * store_cycles_per_byte + exchanged_bytes / gpu.smem_bytes_per_cycle) * cycle_us
     )
-    prologue_us = c.tile_cycles * cycle_us + (t.stages > 1) * fetch_us
+    prologue_us = (c.tile_cycles + (t.stages - 1) * load) * cycle_us + (t.stages > 1) * fetch_us
     gather_us = 2 * c.load_latency_us + outputs * sum_bytes * t.split_k / c.load_bytes_per_cycle * cycle_us
     second_kernel_us = c.launch_us + c.tile_cycles * cycle_us + (t.reduction == "kernel") * c.load_latency_us
     # An atomic addition reads what it writes; a second kernel reads it later.
@@ -131,6 +135,7 @@ def rates(t: Table, kind: Kind, gpu: Gpu) -> Rates:
         max_sms=max_sms,
         ctas_per_sm=ctas_per_sm,
         running=max_sms * ctas_per_sm,
+        first_wave=_USUAL_SMS * ctas_per_sm,
         group_m=group_m,
         row_stride=row_stride,
         column_stride=where(t.chiplet_order, 1, gpu.chiplets / row_stride),
@@ -147,8 +152,8 @@ def rates(t: Table, kind: Kind, gpu: Gpu) -> Rates:
         w_runs=w_runs,
         x_line_bytes=x_line_bytes,
         w_line_bytes=w_line_bytes,
-        hot_row_cost=t.repeats_rows * c.hot_row_cost,
-        x_row_share=where(t.repeats_rows, 1 + c.hot_row_cost, 1 / t.block_m),
+        hot_rows=t.repeats_rows * c.hot_rows,
+        x_row_share=where(t.repeats_rows, 1 + c.hot_rows, 1 / t.block_m),
         w_row_share=where(t.repeats_rows, 1, 1 / t.block_n),
         prologue_us=prologue_us,
         epilogue_us=epilogue_us,
