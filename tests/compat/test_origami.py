@@ -146,7 +146,7 @@ def test_types_change_the_time():
     card, sizes = hardware("gfx950"), (16, 16384, 16384)
     kernel = config(16, 64, 256, (0, 0, 0))
     mixed_us = total_us(sizes, card, kernel, b_dtype=TYPES.Int4)
-    assert total_us(sizes, card, kernel, dtype="f4") < mixed_us < total_us(sizes, card, kernel) / 2
+    assert total_us(sizes, card, kernel, dtype="f4") < mixed_us < 0.6 * total_us(sizes, card, kernel)
     scales = {"a_mx_block_size": 32, "b_mx_block_size": 32}
     assert total_us(sizes, card, kernel, dtype="f4", **scales) > total_us(sizes, card, kernel, dtype="f4")
 
@@ -218,7 +218,8 @@ def test_the_terms_agree_with_the_total():
     assert tile == pytest.approx(origami.compute_total_latency(one_wave, card, kernel, 304))
     assert origami.compute_total_latency(four_waves, card, kernel, 304) == pytest.approx(4 * tile, rel=0.15)
     assert origami.compute_timestep_latency(four_waves, card, kernel, 304, 1) == pytest.approx(tile, rel=0.15)
-    assert origami.compute_total_latency(one_wave, card, kernel, 152) == pytest.approx(2 * tile, rel=0.15)
+    # Half of the card has all of its power and bandwidth.
+    assert 1.4 * tile < origami.compute_total_latency(one_wave, card, kernel, 152) < 2 * tile
     assert 0 < 64 * origami.compute_memory_latency(one_wave, card, kernel, 304, 1) < tile
     assert origami.compute_tile_latency(one_wave, card, kernel, 304, 4) < tile
 

@@ -17,9 +17,10 @@ from kirigemm.problem import Limits, Problem
 
 Times = list[tuple[Problem, float]]
 
-# The best time of each shape says how fast the card is, but nothing of how kernels differ.
-LEVEL = ("launch_us", "dram_share", "l2_share", "pj_per_flop", "tensor_share", "load_latency_us")
+# The best time of each shape says how fast the card is, but little of how kernels differ.
+LEVEL = ("launch_us", "dram_share", "pj_per_flop", "operand_stall_share")
 
+_USUAL_PJ_PER_FLOP = 1.0  # to start from, since these tables' long runs meet the power limit
 _OUTLIER = 0.15  # in the logarithm of time; larger errors count less than their squares
 
 
@@ -28,13 +29,21 @@ class Source(NamedTuple):
     rows: Mapping[str, str]  # what the card's rows hold in these columns
     dtype: str = "bf16"
     scale_block: int = 0
+    held: Mapping[str, float] = {}  # constants of which the table says too little
 
 
 SOURCES = {
     "a100": Source("vendor-library-bf16.csv", {"device": "NVIDIA A100-SXM4-80GB"}),
     "l40s": Source("vendor-library-bf16.csv", {"device": "NVIDIA L40S"}),
     "h100-sxm": Source("vendor-library-bf16.csv", {"device": "NVIDIA H100 80GB HBM3"}),
-    "mi300x": Source("aiter_gfx942_fp8_blockscale_glm5_1.csv", {"gfx": "gfx942", "cu_num": "304"}, "e4m3fnuz", 128),
+    # Its weights are all under 20 MB. Origami's microbenchmarks give DRAM's rate.
+    "mi300x": Source(
+        "aiter_gfx942_fp8_blockscale_glm5_1.csv",
+        {"gfx": "gfx942", "cu_num": "304"},
+        "e4m3fnuz",
+        128,
+        {"dram_share": 0.75},
+    ),
     "mi355x": Source("aiter_gfx950_bf16_dsv4.csv", {"gfx": "gfx950"}),
 }
 
@@ -79,7 +88,9 @@ def fit(gpu: Gpu, times: Times) -> Gpu:
         softened: Vector = logs / (1 + (logs / _OUTLIER) ** 2) ** 0.25 / np.sqrt(len(times))
         return softened
 
-    return least_squares(residuals, unfitted(gpu), LEVEL, rounds=15)
+    held = SOURCES[gpu.name].held
+    start = dataclasses.replace(gpu, tiled=TiledConstants(pj_per_flop=_USUAL_PJ_PER_FLOP, **held))
+    return least_squares(residuals, start, [name for name in LEVEL if name not in held], rounds=15)
 
 
 def _ratios(gpu: Gpu, times: Times) -> Vector:

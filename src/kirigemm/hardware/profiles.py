@@ -22,6 +22,10 @@ _CARDS = Path(__file__).parent / "cards"
 _ARCHITECTURES = Path(__file__).parent / "architectures"
 _MAX_FILE_BYTES = 2**20
 _HOPPER = "h200"  # whose constants serve every card that has none
+# For typical cards of which no timings are known: the nearest that has some. The rest take the model's defaults.
+_TILED_LENDERS = {"a10": "l40s", "rtx-5090": "l40s"} | dict.fromkeys(
+    ("mi210", "rx-7900-xtx", "gfx1151", "gfx1201"), "mi300x"
+)
 _FITTED = {"constants": Constants, "tiled": TiledConstants}
 _LABELS = {"name", "title", "evidence", "arch", "origins"}  # which have no origin
 
@@ -134,10 +138,12 @@ def assembled(fields: Mapping[str, Any], origin: str) -> Gpu:
     _checks.require(fields, REQUIRED)
     typical, shared = _architecture(nearest_architecture(fields["arch"]))
     base = {**shared, "origins": dict(shared["origins"]), "sm_count": 1, "cluster_capacity": (1,)}
-    for name, lender in {"constants": _HOPPER, "tiled": typical}.items():
+    for name, lender in {"constants": _HOPPER, "tiled": _TILED_LENDERS.get(typical, typical)}.items():
         values = _built_in_fields(lender).get(name, {})
         base[name] = _FITTED[name](**values)
-        base["origins"][name] = f"those of {lender}" if values else "the model's defaults"
+        base["origins"][name] = (
+            f"those of {lender}" if values else "the model's defaults, fitted to Triton kernels on an H200"
+        )
     if fields["arch"] == "sm_90":
         base |= {name: _built_in_fields(_HOPPER)[name] for name in (*REQUIRED, "cluster_capacity")}
     return _overlaid(base, fields, origin)

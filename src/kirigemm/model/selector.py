@@ -36,6 +36,8 @@ class Selector:
                 raise
             self.notes = (f"No kernel of kirigemm's runs this, so the time is that of a typical one. {refusal}",)
         self.family = family
+        is_borrowed = family != "hopper" and gpu.evidence != "calibrated" and "tiled" in gpu.origins
+        self._evidence = (f"The model's constants: {gpu.origins['tiled']}.",) if is_borrowed else ()
         self._menu, self._staging = _menu(kind, gpu, family, limits)
 
     def best(self, problem: Problem) -> Choice:
@@ -62,7 +64,7 @@ class Selector:
             choice=self._completed(explanation.choice, problem),
             in_turn_us=explanation.in_turn_us | {name: us for name, us in more_us.items() if us > 0},
             runners_up=tuple(self._completed(choice, problem) for choice in explanation.runners_up),
-            notes=self.notes,
+            notes=self.notes + self._evidence,
         )
 
     def _roofs_us(self, m: Any, n: Any, k: Any, batch: Any) -> tuple[Any, Any]:

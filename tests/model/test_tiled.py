@@ -1,0 +1,130 @@
+"""The model of tiled kernels: its terms, and its answers beside measured times."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import pytest
+from support.workload_files import public
+
+import kirigemm as kg
+from kirigemm.bench import fit_tiled, public_timings
+from kirigemm.bench.refit_tiled import triton_samples
+from kirigemm.errors import FormatError
+from kirigemm.kernels.tiled import Tiled
+from kirigemm.model.tiled import Model
+
+H200 = kg.gpu("h200")
+KERNEL = Tiled(128, 128, 64, warps=4, stages=3, smem_bytes=65536, registers=200, group_m=8)
+
+
+@functools.cache
+def committed(part):
+    return triton_samples(Path(__file__).parents[2] / "timings", "h200", part)
+
+
+def test_triton_configs_are_ranked_well_on_shapes_that_were_not_fitted():
+    fitted, tested = (
+        {(sample.problem.n, sample.problem.k) for sample in samples}
+        for samples in (committed("fit") + committed("mma-sync"), committed("test"))
+    )
+    assert len(tested) >= 100
+    assert not fitted & tested
+    quality = fit_tiled.quality(H200, committed("test"))
+    assert quality.mean >= 0.97
+    assert quality.fifth_percentile >= 0.85
+    assert quality.best_of_five >= 0.995
+    assert quality.median_error <= 0.08
+
+
+def test_the_fit_mends_wrong_constants():
+    samples = committed("fit")[:25]
+    wrong = kg.gpu(H200, tiled={"launch_us": 6, "load_latency_us": 2, "dram_share": 0.3, "load_bytes_per_cycle": 20})
+    assert fit_tiled.quality(wrong, samples).median_error > 0.5
+    assert fit_tiled.quality(fit_tiled.fit(wrong, samples), samples).median_error < 0.1
+
+
+@pytest.mark.parametrize("name", public_timings.SOURCES)
+def test_predictions_are_near_public_timings_that_were_not_fitted(name):
+    fitted, held_out = public_timings.read(public("timings"), name)
+    assert not {(each.n, each.k) for each, _ in fitted} & {(each.n, each.k) for each, _ in held_out}
+    errors = public_timings.errors(kg.gpu(name), held_out)
+    assert errors.model <= min(0.2, errors.roofline)
+    assert kg.gpu(name).evidence == "datasheet"
+
+
+def test_a_public_cards_constants_are_those_that_the_fit_gives():
+    gpu = public_timings.fit(kg.gpu("l40s"), public_timings.read(public("timings"), "l40s")[0])
+    assert dataclasses.asdict(gpu.tiled) == pytest.approx(dataclasses.asdict(kg.gpu("l40s").tiled), rel=0.05)
+    assert "public timings" in str(kg.explain(kg.Problem(8, 8, 8), "l40s"))
+
+
+def test_a_missing_public_table_is_named(tmp_path):
+    with pytest.raises(FormatError, match="vendor-library-bf16"):
+        public_timings.read(tmp_path, "a100")
+
+
+def prices(gpu, shape=(8192, 8192, 8192), fields=None, **changes):
+    return Model(kg.gpu(gpu), kg.Problem(*shape, **fields or {}).kind, [KERNEL._replace(**changes)]).prices(*shape)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "shape", "worse"),
+    [
+        ("a100", (4096, 4096, 4096), {"registers": 330}),
+        ("a100", (128, 1024, 8192), {"stages": 1}),
+        ("a100", (128, 1024, 8192), {"warps": 1, "registers": 255}),
+        ("a100", (4096, 4096, 4096), {"x_load_bytes": 2, "w_load_bytes": 2}),
+        ("a100", (1, 16384, 4096), {"repeats_rows": True}),
+        ("a100", (4096, 4096, 64), {"split_k": 4}),
+        ("a100", (4096, 4096, 4096), {"max_ctas": 50}),
+        ("l40s", (8192, 32768, 8192), {"group_m": 1}),
+        ("mi300x", (4096, 4096, 4096), {"instruction": (16, 16, 256)}),
+    ],
+)
+def test_each_weakness_of_a_kernel_costs_time(gpu, shape, worse):
+    assert prices(gpu, shape, **worse).latency_us > 1.15 * prices(gpu, shape).latency_us
+
+
+def test_a_split_of_k_fills_an_idle_card():
+    shape = (128, 1024, 32768)
+    assert prices("a100", shape, split_k=8).latency_us < prices("a100", shape).latency_us / 4
+
+
+def test_one_more_tile_than_the_card_holds_takes_a_second_wave():
+    full, over = (prices("a100", (128, 128 * tiles, 8192), max_ctas_per_sm=1) for tiles in (108, 109))
+    assert (full.waves, over.waves) == (1, 2)
+    assert over.latency_us > 1.4 * full.latency_us
+
+
+def test_chiplets_that_get_neighbouring_tiles_hit_more_often():
+    dealt, ordered = prices("mi300x"), prices("mi300x", chiplet_order=True)
+    assert dealt.l2_hit + 0.2 < ordered.l2_hit < prices(kg.gpu("mi300x", chiplets=1)).l2_hit < 1
+    assert 0 < ordered.llc_hit < dealt.llc_hit < 1
+    assert ordered.llc_us < dealt.llc_us
+
+
+def test_weights_that_are_read_once_never_hit():
+    once = prices("mi300x", (1, 128, 65536))
+    assert (once.l2_hit, once.llc_hit) == (pytest.approx(0, abs=1e-6), 0)
+
+
+def test_block_scales_cost_bytes_and_unless_the_tensor_cores_apply_them_arithmetic():
+    for gpu, dtype, block, in_hardware in (("mi355x", "fp4", 32, True), ("mi300x", "e4m3fnuz", 128, False)):
+        plain, scaled = (prices(gpu, fields={"dtype": dtype, "scale_block": each}) for each in (0, block))
+        assert scaled.dram_us > plain.dram_us
+        assert (scaled.multiply_us < 1.05 * plain.multiply_us) == in_hardware
+
+
+def test_rows_that_do_not_start_on_cache_lines_load_more_of_them():
+    assert prices("a100", (4096, 4096, 4088)).l2_us > 1.5 * prices("a100", (4096, 4096, 4096)).l2_us
+
+
+def test_what_cannot_launch_is_rejected_with_its_reason():
+    changes = ({"smem_bytes": 65537}, {}, {"warps": 32}, {"multiplier": "warpgroup"})
+    model = Model(kg.gpu("mi300x"), kg.Problem(1, 1, 1).kind, [KERNEL._replace(**each) for each in changes])
+    assert model.order(64, 64, 64) == [1]
+    assert all(
+        word in str(why)
+        for word, why in zip(("memory", "None", "threads", "instruction"), model.rejections, strict=True)
+    )
