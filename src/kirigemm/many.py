@@ -1,6 +1,6 @@
 """`select_many`: the best config for each of many shapes, priced together."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,35 +37,29 @@ def select_many(
     `dtype`. Or it holds problems, which may differ in anything.
     """
     card, limits = resolve(gpu), selection.limits(sm_budget, batch_invariant)
-    if configs is None:
-        if names is not None:
-            raise InputError("names says what a kernel calls the settings in configs, but no configs were given.")
-        best_of = lambda kind: selection.selector(kind, card, family, *limits).best_of_many  # noqa: E731
-    elif family is not None or limits != Limits():
+    if configs is None and names is not None:
+        raise InputError("names says what a kernel calls the settings in configs, but no configs were given.")
+    if configs is not None and (family is not None or limits != Limits()):
         raise InputError("family, sm_budget and batch_invariant apply to kirigemm's own kernels, not to configs.")
-    else:
-        best_of = _among(foreign.listed(configs), foreign.checked_names(names), card)
+    given = None if configs is None else foreign.listed(configs)
     sizes, rows_by_kind = _read(shapes, fields)
     found = Selections.empty(len(sizes))
     for kind, rows in rows_by_kind.items():
-        best = best_of(kind)
+        menu = selection.selector(kind, card, family, *limits) if given is None else _menu(given, names, kind, card)
         for start in range(0, len(rows), _SHAPES_AT_ONCE):
             part = rows[start : start + _SHAPES_AT_ONCE]
-            found.configs[part], found.latencies_us[part] = best(sizes[part])
+            found.configs[part], found.latencies_us[part] = menu.best_of_many(sizes[part])
     return found
 
 
-def _among(configs: list[Any], names: foreign.Names, gpu: Gpu) -> Callable[[Kind], Callable[[Shapes], Selections]]:
-    listed = ConfigList([foreign.settings(config) for config in configs], names)
+def _menu(configs: list[Any], names: Mapping[str, str] | None, kind: Kind, gpu: Gpu) -> TritonMenu:
+    listed = ConfigList([foreign.settings(config) for config in configs], foreign.checked_names(names))
 
-    def best_of(kind: Kind) -> Callable[[Shapes], Selections]:
-        def menu_for(alignment: Alignment) -> Menu:
-            model, places = listed.model(kind, gpu, alignment)
-            return Menu(model, [configs[place] for place in places])
+    def menu_for(alignment: Alignment) -> Menu:
+        model, places = listed.model(kind, gpu, alignment)
+        return Menu(model, [configs[place] for place in places])
 
-        return TritonMenu(kind, menu_for).best_of_many
-
-    return best_of
+    return TritonMenu(kind, menu_for)
 
 
 def _read(shapes: Any, fields: Mapping[str, Any]) -> tuple[Shapes, dict[Kind, Shapes]]:

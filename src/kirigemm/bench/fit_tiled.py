@@ -120,18 +120,12 @@ class _Objective:
         self._quality = np.concatenate([times.min() / times for times in each_us])
         self._weight = self._shares(self._quality**3)
 
-    def _predicted(self, gpu: Gpu) -> Vector:
-        return np.log(
-            np.concatenate(
-                [
-                    Prices(Rates(*np.array(rates(table, kind, gpu), float)[:, rows]), kind, gpu, *sizes).latency_us
-                    for kind, table, rows, sizes in self._groups
-                ]
-            )
-        )
-
     def residuals(self, gpu: Gpu) -> Vector:
-        predicted = self._predicted(gpu)
+        predicted_us = [
+            Prices(Rates(*np.array(rates(table, kind, gpu), float)[:, rows]), kind, gpu, *sizes).latency_us
+            for kind, table, rows, sizes in self._groups
+        ]
+        predicted = np.log(np.concatenate(predicted_us))
         error = predicted - self._measured
         level = np.add.reduceat(self._weight * error, self._firsts)
         order = (error - level[self._owner]) * np.sqrt(self._weight)

@@ -96,4 +96,5 @@ def fit(gpu: Gpu, times: Times) -> Gpu:
 def _ratios(gpu: Gpu, times: Times) -> Vector:
     shapes = np.array([problem._key[:4] for problem, _ in times])
     _, predicted_us = Selector(times[0][0].kind, gpu, None, Limits()).best_of_many(shapes)
-    return predicted_us / np.array([us for _, us in times])
+    ratios: Vector = predicted_us / np.array([us for _, us in times])
+    return ratios

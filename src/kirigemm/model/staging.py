@@ -6,7 +6,6 @@ from kirigemm.hardware import Gpu
 from kirigemm.kernels.gemm import ALIGNMENT_BYTES
 from kirigemm.problem import Kind
 
-
 # As the copy kernel was timed on an H200
 _COPY_SHARE = 0.9  # of the rate at which a product streams from DRAM
 _TRANSPOSE_COST = 0.28  # more

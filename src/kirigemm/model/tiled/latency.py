@@ -26,6 +26,16 @@ class Prices:
     `select_many` spends its time here, so whatever only describes a price is a property.
     """
 
+    latency_us: Array
+    loop_us: Array
+    l2_us: Array
+    waves: Array
+    steps: Array  # of one CTA
+    _on_sm: Array  # CTAs that the busiest SM runs
+    _launch_us: Array
+    _past_l2_bytes: Array
+    _from_dram_bytes: Array
+
     def __init__(self, r: Rates, kind: Kind, gpu: Gpu, m: Any, n: Any, k: Any, batch: Any) -> None:
         c, self._rates, self._gpu = gpu.tiled, r, gpu
         x_element_bytes, w_element_bytes = element_bytes(kind)
@@ -61,7 +71,7 @@ class Prices:
         out_bytes = outputs * (kind.out.bits / 8)
         self._band = minimum(r.group_m, self._tiles_m)
         self._past_l2_bytes = self._from_dram_bytes = self._missed_bytes(gpu.l2_bytes, gpu.chiplets)
-        self._llc_us = []
+        self._llc_us: list[Array] = []
         if gpu.llc_bytes:
             self._from_dram_bytes = minimum(self._missed_bytes(gpu.llc_bytes, 1), self._past_l2_bytes)
             self._llc_us.append((self._past_l2_bytes + out_bytes) * (1e-3 / gpu.llc_gb_per_s))
@@ -71,7 +81,7 @@ class Prices:
         self.loop_us = _norm4(sm_us, self.l2_us, self.dram_us, self.power_us, *self._llc_us)
         self.reduce_us = r.reduce_us + outputs * r.reduce_us_per_output
         self._launch_us = c.launch_us + c.dispatch_us * minimum(self._ctas, r.first_wave)
-        self.latency_us: Array = self._launch_us + r.ends_us + self.loop_us + self.reduce_us
+        self.latency_us = self._launch_us + r.ends_us + self.loop_us + self.reduce_us
 
     def _missed_bytes(self, cache_bytes: int, caches: int) -> Array:
         """What one level reads from the next.
@@ -94,49 +104,50 @@ class Prices:
         return missed_bytes
 
     @property
-    def steps_per_sm(self) -> Any:
+    def steps_per_sm(self) -> Array:
         return self._on_sm * self.steps
 
     @property
-    def multiply_us(self) -> Any:
+    def multiply_us(self) -> Array:
         return self.steps_per_sm * self._rates.tensor_us
 
     @property
-    def smem_us(self) -> Any:
+    def smem_us(self) -> Array:
         return self.steps_per_sm * self._rates.smem_us
 
     @property
-    def load_us(self) -> Any:
+    def load_us(self) -> Array:
         return self.steps_per_sm * self._rates.load_us
 
     @property
-    def wait_us(self) -> Any:
+    def wait_us(self) -> Array:
         """For which a CTA's steps wait on loads, barriers and its own instructions, over all waves."""
         r = self._rates
         return self.waves * self.steps * maximum(r.alone_us - maximum(maximum(r.tensor_us, r.smem_us), r.load_us), 0)
 
     @property
-    def llc_us(self) -> Any:
+    def llc_us(self) -> Array:
         return sum(self._llc_us, np.zeros_like(self.l2_us))
 
     @property
-    def memory_us(self) -> Any:
+    def memory_us(self) -> Array:
         return _norm4(self.l2_us, self.llc_us, self.dram_us)
 
     @property
-    def prologue_us(self) -> Any:
+    def prologue_us(self) -> Array:
         return self._launch_us + self._rates.prologue_us
 
     @property
-    def epilogue_us(self) -> Any:
+    def epilogue_us(self) -> Array:
         return self._rates.epilogue_us
 
     @property
-    def l2_hit(self) -> Any:
-        return maximum(1 - self._past_l2_bytes / (self._x_bytes * self._tiles_n + self._w_bytes * self._tiles_m), 0)
+    def l2_hit(self) -> Array:
+        loaded_bytes: Array = self._x_bytes * self._tiles_n + self._w_bytes * self._tiles_m
+        return maximum(1 - self._past_l2_bytes / loaded_bytes, 0)
 
     @property
-    def llc_hit(self) -> Any:
+    def llc_hit(self) -> Array:
         return 1 - self._from_dram_bytes / self._past_l2_bytes
 
 

@@ -160,7 +160,7 @@ def rates(t: Table, kind: Kind, gpu: Gpu) -> Rates:
         ends_us=prologue_us + epilogue_us,
         ends_busy_us=c.tile_busy_share * (c.tile_cycles * cycle_us + epilogue_us),
         stored_bytes=stored_bytes * t.split_k,
-        reduce_us=splits * where(t.reduction == "last", gather_us, second_kernel_us),
+        reduce_us=where(splits, where(t.reduction == "last", gather_us, second_kernel_us), 0),
         reduce_us_per_output=reduce_bytes / (gpu.l2_gb_per_s * 1e3),
     )
 
