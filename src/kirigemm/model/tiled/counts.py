@@ -129,11 +129,11 @@ def _instruction(kernel: Tiled, kind: Kind, gpu: Gpu) -> tuple[int, int, int]:
 
 
 def _scale_cycles(kernel: Tiled, kind: Kind, gpu: Gpu) -> float:
-    """Scaling a block's sums takes a multiply and a multiply-add for each, unless the tensor cores do it."""
+    """Scaling a block's sums takes a multiply-add for each, unless the tensor cores do it."""
     if not kind.scale_block or (kind.scale_block <= _HARDWARE_SCALE_BLOCK and gpu.flops_per_cycle(dtypes.E2M1)):
         return 0.0
     sums = kernel.block_m * kernel.block_n * kernel.block_k / kind.scale_block
-    return 4 * sums / (gpu.flops_per_cycle(dtypes.FP32, multiplier="thread") or 2 * gpu.warp_size)
+    return 2 * sums / (gpu.flops_per_cycle(dtypes.FP32, multiplier="thread") or 2 * gpu.warp_size)
 
 
 def _rounded_up(value: int, multiple: int) -> int:
