@@ -24,7 +24,7 @@ KINDS = """name,m,n,k,batch,dtype,w_dtype,out_dtype,x_layout,w_layout,bias,scale
 plain,16,64,128,1,bf16,,,,,,,3
 biased,3,50,33,1,fp16,,,mk,kn,true,,2
 gradient,48,64,40,1,bf16,,,km,kn,,,1
-widened,16,64,128,1,bf16,,fp32,,,true,,1
+widened,16,64,128,1,bf16,,fp32,,,,,1
 heads,24,32,64,4,bf16,,,mk,kn,,,5
 single,16,32,64,1,fp32,,,,,true,,1
 tensor,16,32,64,1,tf32,,,km,nk,,,1

@@ -104,18 +104,18 @@ def test_without_a_card_it_totals_every_one(tmp_path):
 
 
 @pytest.mark.parametrize("tokens", [1, 64, 2048])
-def test_llamas_total_is_within_8_percent_of_its_timings(tmp_path, tokens):
-    timed = list(csv.DictReader((ROOT / f"timings/llama-3.1-8b/h200-{tokens}.csv").read_text().splitlines()))
-    result = forecast(read(saved(tmp_path, LLAMA_8B), tokens=tokens), "h200")
+def test_llamas_total_is_within_8_percent_of_its_timings(tokens):
+    folder = ROOT / "timings/llama-3.1-8b"
+    timed = list(csv.DictReader((folder / f"h200-{tokens}.csv").read_text().splitlines()))
+    result = forecast(read(folder / "config.json", tokens=tokens), "h200")
     fields = ("m", "n", "k", "count")
-    assert [[int(row[f]) for f in fields] for row in timed] == [
-        [getattr(row, f) for f in fields] for row in result.gemms
-    ]
-    for column, predicted_us in (
-        ("dense_us", result.totals[0].total_us),
-        ("sparse_us", result.totals[0].sparse_total_us),
-    ):
-        assert predicted_us == pytest.approx(sum(float(row[column]) * int(row["count"]) for row in timed), rel=0.08)
+    assert [[int(row[f]) for f in fields] for row in timed] == [[getattr(r, f) for f in fields] for r in result.gemms]
+    published = f"| {tokens:,} |"
+    for name, predicted_us in (("dense", result.totals[0].total_us), ("sparse", result.totals[0].sparse_total_us)):
+        measured_us = sum(float(row[f"{name}_us"]) * int(row["count"]) for row in timed)
+        assert predicted_us == pytest.approx(measured_us, rel=0.08)
+        published += f" {measured_us:,.0f} | {predicted_us / measured_us - 1:+.1%} |"
+    assert published in (ROOT / "docs/forecast.md").read_text().splitlines()
 
 
 def test_the_stated_errors_are_the_published_ones():

@@ -151,8 +151,8 @@ def _cublas(case: Case) -> Run:
         multiply = functools.partial(torch._scaled_mm, x, **options)
     else:
         is_widened = operands.torch_type(kind.out) is not x.dtype
-        if is_widened and kind.out is not dtypes.FP32:
-            raise UnsupportedError(f"torch has no product from {kind.x} into {kind.out}.")
+        if is_widened and (kind.out is not dtypes.FP32 or bias is not None):
+            raise UnsupportedError("cuBLAS is timed with another type of result only if it is fp32, without a bias.")
         plain, biased = (torch.mm, torch.addmm) if problem.batch == 1 else (torch.bmm, torch.baddbmm)
         function, first = (plain, (x,)) if bias is None else (biased, (bias, x))
         multiply = functools.partial(function, *first, **{"out_dtype": torch.float32} if is_widened else {})

@@ -74,7 +74,7 @@ def _checked(case: Case, names: Sequence[str]) -> dict[str, Run]:
     """The contenders that could be set up and gave the right product."""
     runs = {}
     for name in names:
-        if name not in case.result.skipped:
+        if name not in case.result.skipped | case.result.failures:
             with _noting_failure(case.result, name):
                 run = contenders.SET_UPS[name](case)
                 case.check(run(timing.MAX_CALLS - 1), name in SPARSE)
