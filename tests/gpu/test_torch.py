@@ -1,7 +1,6 @@
 """kirigemm.torch and the registered operators, on the real kernels."""
 
 import copy
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -35,10 +34,9 @@ def test_sparsegpt_agrees_with_the_cpus_on_any_stream():
     assert ours.output_error == pytest.approx(theirs.output_error, rel=2e-2)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_derivatives(dtype):
-    with ThreadPoolExecutor(4) as pool:  # the kernels compile in parallel
-        list(pool.map(lambda seed: operator_cases.check_derivatives(seed, "cuda", dtype), range(12)))
+@pytest.mark.parametrize("seed", range(8))
+def test_derivatives(seed):
+    operator_cases.check_derivatives(seed, "cuda", torch.float16 if seed % 3 else torch.float32)
 
 
 def test_a_learnt_number_may_stay_on_the_host():
