@@ -1,6 +1,7 @@
 """kirigemm.torch and the registered operators, on the real kernels."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -105,6 +106,7 @@ def test_the_dense_weights_are_freed_and_calibration_leaves_nothing_behind():
     model = nn.Sequential(nn.Linear(64, 1024), nn.Linear(1024, 512)).to("cuda", torch.bfloat16)
     x = torch.randn(32, 4, 64, device="cuda", dtype=torch.bfloat16)
     model(x)  # torch keeps a workspace from its first product on
+    gc.collect()
     start_bytes, dense_bytes = torch.cuda.memory_allocated(), model[1].weight.nbytes
     kgt.sparsify(model, "wanda", list(x), exclude="0")
     assert start_bytes - torch.cuda.memory_allocated() == pytest.approx(dense_bytes * 7 / 16, abs=1024)
