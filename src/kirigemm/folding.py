@@ -63,13 +63,14 @@ def simplified(gemm: Gemm, *, into_n: bool) -> Shaped:
         return shaped
     kept = [dim for dim, size in enumerate(shaped.batch_shape) if size > 1]
     shaped = shaped.with_batches(sorted(kept, key=lambda dim: -abs(gemm.out.batch_strides[dim])))
-    shaped = _repeated(_fold_into_m, shaped)
+    shaped = folded(shaped)
     if into_n:
-        shaped = _mirrored(_repeated(_fold_into_m, _mirrored(shaped)))
+        shaped = _mirrored(folded(_mirrored(shaped)))
     return _repeated(_merge_with_next, shaped)
 
 
 def folded(shaped: Shaped) -> Shaped:
+    """With every batch dimension that can be made part of m."""
     return _repeated(_fold_into_m, shaped)
 
 

@@ -109,7 +109,7 @@ class Plan:
 
     def _checked(self, call: Call) -> Any:
         product = read_product(call)
-        if product.gemm != self._gemm or _place(product) != self._facts["the device"]:
+        if product.gemm != self._gemm or product.dense.place != self._facts["the device"]:
             given = _facts(call, product)
             name = next(name for name in given if given[name] != self._facts[name])
             raise InputError(
@@ -130,13 +130,9 @@ def plan(function: Callable[..., Any], a: Any, b: Any, /, **keywords: Any) -> Pl
     return Plan(Call(a, b, linear=function is ops.linear, settings=settings.current(), **keywords))
 
 
-def _place(product: Product) -> str:
-    return product.dense.place
-
-
 def _facts(call: Call, product: Product) -> dict[str, str]:
     """All that a plan depends on, in words."""
-    facts = {"the device": _place(product)}
+    facts = {"the device": product.dense.place}
     for name in product.slots:
         value, array = getattr(call, name), product.arrays.get(name)
         label = {"a": "x", "b": "w"}.get(name, name) if call.linear else name

@@ -80,7 +80,7 @@ class _Builder(NamedTuple):
         if len(shaped.batch_shape) > MAX_BATCH_DIMS:
             return self._repeated(shaped)
         if shaped.k == 0:
-            return self._without_terms(shaped)
+            return self._empty_sum(shaped)
         arrangements = list(self._arrangements(shaped))
         return self._run(min(arrangements, key=self._time_us) if len(arrangements) > 1 else arrangements[0])
 
@@ -109,7 +109,7 @@ class _Builder(NamedTuple):
         indices = itertools.product(*map(range, sizes))
         return once._replace(steps=tuple(moved(step, index) for index in indices for step in once.steps))
 
-    def _without_terms(self, shaped: Shaped) -> Steps:
+    def _empty_sum(self, shaped: Shaped) -> Steps:
         """For k = 0. The epilogue, if there is one, is run on the product of two columns of zeros."""
         dense = self._replace(kind=self.kind._replace(sparse=False), config=None)
         if self.takes_any_operands:
