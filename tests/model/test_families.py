@@ -45,6 +45,7 @@ def test_a_budget_of_sms_caps_the_grid_and_the_speed(gpu, family):
     choice = kg.select(problem, gpu, family=family, sm_budget=10)
     assert (choice.config.max_programs if family == "triton" else choice.config.grid) <= 10
     assert choice.latency_us > kg.gpu(gpu).roofline_us(problem) * kg.gpu(gpu).sm_count / 10
+    assert kg.select(problem, gpu, family=family, sm_budget=2**40) == kg.select(problem, gpu, family=family)
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,8 @@ class Selector:
         self._us_per_product = 2e6 / gpu.peak_flops(kind) * _PAST_ROUNDING
         us_per_bit = _PAST_ROUNDING / (8e3 * gpu.dram_gb_per_s)
         self._us_per_element = (kind.x.bits * us_per_bit, kind.w_bits * us_per_bit, kind.out.bits * us_per_bit)
+        if limits.sm_budget and limits.sm_budget >= gpu.sm_count:
+            limits = limits._replace(sm_budget=None)
         self.notes: tuple[str, ...] = ()
         try:
             family = families.running(kind, gpu, family)

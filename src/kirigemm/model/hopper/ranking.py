@@ -17,8 +17,6 @@ class _Priced:
     """Every candidate on one problem. An empty product is priced as the least one."""
 
     def __init__(self, problem: Problem, gpu: Gpu, limits: Limits) -> None:
-        if limits.sm_budget and limits.sm_budget >= gpu.sm_count:
-            limits = limits._replace(sm_budget=None)
         self.gpu, self.limits = _part_of(gpu, limits.sm_budget) if limits.sm_budget else gpu, limits
         self.shape = Shape(problem.m or 1, problem.n or 1, problem.k or 1, problem.batch or 1)
         self.model = model_for(self.gpu, problem.kind, self.shape)

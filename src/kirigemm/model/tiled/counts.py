@@ -12,6 +12,7 @@ LINE_BYTES = 128
 
 _REGISTER_GRANULE = 8
 _WARPS_PER_GROUP = 4
+_THREAD_READS = 4  # with no matrix instruction, 4 or 8 lanes each read an operand, and only some of those reads merge
 _WIDEST_WGMMA = 256  # along its second operand; the first has a fixed height
 _HARDWARE_SCALE_BLOCK = 32  # cards that multiply fp4 apply the scales of blocks up to this long themselves
 
@@ -98,6 +99,7 @@ def _multiplies(kernel: Tiled, kind: Kind, gpu: Gpu) -> tuple[int, int, int]:
     least_m, least_n, least_k = _instruction(kernel, kind, gpu)
     grouped = kernel.multiplier == "warpgroup"
     widest_m, widest_n = (least_m, _WIDEST_WGMMA) if least_m > least_n else (_WIDEST_WGMMA, least_n)
+    reads = _THREAD_READS if kernel.multiplier == "thread" else 1
     team_warps = _WARPS_PER_GROUP if grouped else 1
     teams, depth = (
         max(kernel.warps // kernel.warps_k // team_warps, 1),
@@ -108,7 +110,7 @@ def _multiplies(kernel: Tiled, kind: Kind, gpu: Gpu) -> tuple[int, int, int]:
         rows = _rounded_up(-(-kernel.block_m // teams_m), least_m)
         columns = _rounded_up(-(-kernel.block_n // -(-teams // teams_m)), least_n)
         # A warp keeps its operands in registers, but each of a group's instructions reads both of its own.
-        x_reads, w_reads = (-(-columns // widest_n), -(-rows // widest_m)) if grouped else (1, 1)
+        x_reads, w_reads = (-(-columns // widest_n), -(-rows // widest_m)) if grouped else (reads, reads)
         return teams * rows * columns * depth, teams * rows * x_reads * depth, teams * columns * w_reads * depth
 
     if kernel.warps_m:
