@@ -53,19 +53,21 @@ def device_us(m: int, pruned: torch.Tensor) -> dict[str, float]:
         return timing.compare(contenders, timing.MAX_CALLS, kg.select(kg.Problem(m, n, k, sparse=True)).latency_us)
 
 
-def host_us() -> dict[str, float]:
-    """Of one `matmul` call, with its arguments ready."""
+def host_us(repeated: bool) -> dict[str, float]:
+    """Of one `matmul` call, with its arguments ready. Unless they are `repeated`, one is new at each call."""
     m, n, k = HOST_SHAPE
     x, pruned = random(m, k), kg.sparse.prune(random(n, k) * k**-0.5)
+    alphas = torch.ones(HOST_TURNS, CALLS_PER_TURN)
     times: dict[str, list[float]] = {name: [] for name in LIBRARIES}
     with contextlib.ExitStack() as resources:
         made = prepared(resources, x, pruned)
-        for _ in range(HOST_TURNS):
+        for turn in alphas:
             for name, (plan, compressed) in made.items():
-                matmul, arguments = LIBRARIES[name].matmul, plan.arguments(x, compressed)
+                matmul, (handle, record, alpha, *rest) = LIBRARIES[name].matmul, plan.arguments(x, compressed)
+                calls = [(handle, record, alpha if repeated else cell.data_ptr(), *rest) for cell in turn]
                 torch.cuda.synchronize()
                 start = time.perf_counter()
-                for _ in range(CALLS_PER_TURN):
+                for arguments in calls:
                     matmul(*arguments)
                 times[name].append((time.perf_counter() - start) / CALLS_PER_TURN * 1e6)
         torch.cuda.synchronize()
@@ -78,8 +80,9 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
     print(f"bf16 on {torch.cuda.get_device_name()}, against cuSPARSELt {version(nvidia)}")
-    host = host_us()
-    print(f"Host time of a call: {host['ours']:.1f} us, {host['ours'] / host['nvidia']:.2f} of {host['nvidia']:.1f} us")
+    for words, repeated in (("a repeated call", True), ("a call with a new address", False)):
+        us = host_us(repeated)
+        print(f"Host time of {words}: {us['ours']:.1f} us, {us['ours'] / us['nvidia']:.2f} of {us['nvidia']:.1f} us")
     speedups: dict[str, list[float]] = {}
     for n, k in () if options.host_only else suite.WEIGHTS:
         pruned = kg.sparse.prune(random(n, k) * k**-0.5)

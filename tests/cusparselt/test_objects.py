@@ -55,6 +55,7 @@ def test_a_mistake_has_nvidias_status_and_a_reason(program, status, mistake, rea
 def test_mistakes_that_nvidia_does_not_survive(program):
     for changes, reason in [
         ({"alpha": 1.0}, "alpha must be an address, but is 1"),
+        ({"plan": np.array(8)}, "0x8 is not a plan"),
         ({"d_b": -16}, "d_b must be an address"),
         ({"d_a": 1 << 70}, "d_a must be an address"),
         ({"d_d": (1 << 40) + 2}, "d_d must be a multiple of 16"),
@@ -65,11 +66,18 @@ def test_mistakes_that_nvidia_does_not_survive(program):
         with_argument("sp_mma_compress", 3, "a")(program)
     with raises(3, "dense one"):
         with_argument("sp_mma_compress2", 1, program.matrix("b"))(program)
-    with raises(3, "overwrite each other"), Program(cusparselt, Case(batches=2, broadcast="d")) as other:
+    with raises(3, "D must have 2 batches"), Program(cusparselt, Case(batches=2, broadcast="d")) as other:
         other.plan  # noqa: B018
-    program.set(program.product, "BIAS_POINTER", (1 << 40) + 1)
-    with raises(3, "BIAS_POINTER must be a multiple of 2"):
-        program.multiply()
+    with Program(cusparselt, Case(bias="bf16")) as other:
+        other.memory["compressed"] = other.memory["a"]
+        arguments = other.arguments()
+        for address, reason in ((0, "an address"), ((1 << 40) + 1, "a multiple of 2")):
+            other.set(other.product, "BIAS_POINTER", address)
+            with raises(3, f"BIAS_POINTER must be {reason}"):
+                cusparselt.matmul(**arguments)
+    program.set(program.matrix("d"), "NUM_BATCHES", 2)
+    with raises(3, "D must have 1 batches"):
+        cusparselt.matmul_plan_init(program.handle, program.product, program.algorithm)
     program.set(program.matrix("b"), "NUM_BATCHES", 2)
     with raises(3, "same NUM_BATCHES"):
         cusparselt.matmul_plan_init(program.handle, program.product, program.algorithm)

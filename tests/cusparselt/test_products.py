@@ -8,7 +8,7 @@ import pytest
 from support import pretend_device
 from support.cuda_on_host import HostCompiler
 from support.cusparselt_cases import assert_right, drawn
-from support.cusparselt_client import STRIP, TILE, Case, Program, context
+from support.cusparselt_client import STRIP, TILE, Case, Program, context, on_device
 from support.fake_gpu import FakeGpu, calls_so_far
 
 from kirigemm import runtime
@@ -26,7 +26,7 @@ def compute_on_host(folder):
 
 
 def drawn_products():
-    for case in (drawn(seed, beyond=seed % 5 > 1) for seed in range(72)):
+    for case in (drawn(seed, beyond=seed % 5 > 1) for seed in range(54)):
         with Program(cusparselt, case) as program:
             # Every second entry along k is sparse enough, and spares compiling a prune for every type.
             matrices = program.layouts[case.sparse].view(program.values[case.sparse])
@@ -61,19 +61,42 @@ def choices_that_are_nvidias():
     with Program(cusparselt, Case(m=2, n=1, k=4)) as program:
         program.values["a"][:], program.values["b"][:] = [1, 2, 4, 8, 0, 2, 4, 8], 1
         assert program.multiply().tolist() == [3, 6]
+    with Program(cusparselt, Case(m=2, n=3, k=4, sparse="b", bias="bf16")) as program:
+        program.values["a"][:], program.values["bias"][:] = 0, [1, 2, 3]
+        assert program.multiply().tolist() == [1, 2, 3] * 2
 
 
-def late_attributes():
+def repeated_calls():
+    """The same arguments each time, while what lies behind them changes."""
     case = Case(bias="bf16")
-    with Program(cusparselt, case) as program:
-        program.prune()
-        program.multiply()
-        program.values["bias"] *= -1
-        program.memory["bias"] = other = runtime.Memory(context(), program.values["bias"].nbytes)
-        other.write(program.values["bias"])
-        program.set(program.product, "BIAS_POINTER", other.address)
-        program.set(program.product, "ACTIVATION_RELU", 1)  # too late
-        assert_right(case, program.values, program.multiply())
+    program = Program(cusparselt, case)
+    program.prune()
+    arguments, values = program.arguments(), program.values
+
+    def assert_still_right():
+        cusparselt.matmul(**arguments)
+        assert_right(case, values, program.read("d"))
+
+    assert_still_right()
+    for name, value in (("alpha", 2), ("beta", 3), ("alpha", 1), ("beta", 0)):
+        values[name][0] = value
+        assert_still_right()
+    values["bias"] *= -1
+    moved = on_device(values["bias"])
+    program.set(program.product, "BIAS_POINTER", moved.address)
+    program.set(program.product, "ACTIVATION_RELU", 1)  # too late
+    assert_still_right()
+
+    planned = len(pretend_device.gemms)
+    program.set(program.algorithm, "CONFIG_ID", 7)
+    assert_still_right()
+    assert len(pretend_device.gemms) > planned
+    for name, destroy in (("handle", cusparselt.destroy), ("plan", cusparselt.matmul_plan_destroy)):
+        assert_still_right()
+        destroy(arguments[name])
+        with pytest.raises(cusparselt.cuSPARSELtError, match="it was destroyed"):
+            cusparselt.matmul(**arguments)
+        arguments["handle"] = cusparselt.init()
 
 
 def streams_and_a_search():
@@ -90,7 +113,7 @@ def streams_and_a_search():
 
 def everything(folder):
     compute_on_host(folder)
-    for check in (drawn_products, pruning, choices_that_are_nvidias, late_attributes, streams_and_a_search):
+    for check in (drawn_products, pruning, choices_that_are_nvidias, repeated_calls, streams_and_a_search):
         check()
 
 

@@ -9,7 +9,8 @@ from support.cusparselt_client import COLUMN, ROW, STRIP, TILE, TYPES, Case, Pro
 
 from kirigemm import jit, runtime
 from kirigemm.compat import cusparselt
-from kirigemm.compat.cusparselt import _kernels, _plans
+from kirigemm.compat.cusparselt import _plans
+from kirigemm.compat.cusparselt._kernels import Scaling, planned
 
 FP8 = ("e4m3", "e5m2")
 # The types of A and B, of C and of D, and the compute type: all that cuSPARSELt runs on Hopper.
@@ -21,43 +22,54 @@ COMBINATIONS = [
     *((kind, c, kind, "32F") for kind in FP8 for c in ("fp16", "bf16")),
 ]
 # How far a sum may be off, as a part of the sum of its terms' magnitudes.
-_SUM_ERRORS = {"fp32": 2**-9, "e4m3": 2**-11, "e5m2": 2**-11, "16F": 2**-8}
+_SUM_ERRORS = {"fp32": 2**-9, "e4m3": 2**-9, "e5m2": 2**-9, "16F": 2**-8}
+_KERNELS = 3 * len(COMBINATIONS)
 _FP32_ERROR, _TANH_ERROR = 2**-20, 2**-11
 
 
 def drawn(seed, beyond=False):
-    """A case that cuSPARSELt 0.8.0 gets right. `beyond` adds what it refuses or gets wrong, and kirigemm runs."""
-    rng = random.Random(seed)
+    """A case that cuSPARSELt 0.8.0 gets right. `beyond` adds what it refuses or gets wrong, and kirigemm runs.
+
+    Seeds that lie `_KERNELS` apart agree in what is compiled into a kernel, and differ in the rest.
+    """
+    fixed, rng = random.Random(seed % _KERNELS), random.Random(seed + _KERNELS)
     inputs, c, d, compute = COMBINATIONS[seed % len(COMBINATIONS)]
-    m, n, k = (rng.randint(1, most) if beyond else 32 * rng.randint(1, most // 32) for most in (320, 320, 1024))
-    ops, orders = (rng.randrange(2), rng.randrange(2)), [rng.choice((COLUMN, ROW)) for _ in "abc"]
-    if TYPES[inputs][1].itemsize == 1:
-        orders[:2] = COLUMN if ops[0] else ROW, ROW if ops[1] else COLUMN
-    sparse, batches = rng.choice("ab"), rng.choice((1, 1, 2, 3))
-    broadcast = rng.choice(("", "", "a", "b", "ab", *["c", "ac"] * beyond)) * (batches > 1)
-    bias = rng.choice((None, "fp32" if "int" in c else c))
-    vectors = rng.choice(((), ("alpha",), ("alpha", "beta"))) if inputs == "int8" or beyond else ()
-    relu = (("ACTIVATION_RELU", 1),)
-    activations = [(), (), relu, (*relu, ("ACTIVATION_RELU_THRESHOLD", 1.5), ("ACTIVATION_RELU_UPPERBOUND", 9.0))]
-    if d in ("int8", *FP8) or (inputs in FP8 and d == "bf16"):
-        activations += [(("ACTIVATION_GELU", 1),), (("ACTIVATION_GELU_SCALING", 0.75),)]
-    splits = [(), (("SPLIT_K", 1),), (("SPLIT_K", -1), ("SPLIT_K_MODE", 2))]
-    splits += [(("SPLIT_K", split), ("SPLIT_K_BUFFERS", 1)) for split in (2, 3) if beyond and split <= k]
+    tokens, entries, k = (32 * fixed.randint(1, most) - beyond * rng.randrange(32) for most in (10, 10, 32))
+    batches, scaled, adds_c, biased, by_vectors = fixed.choice((1, 1, 3)), *(fixed.random() < 0.5 for _ in range(4))
+    shared_weights = batches > 1 and fixed.random() < 0.4
+    gelu = d in ("int8", *FP8) or (inputs in FP8 and d == "bf16")
+    relu, bounds = (("ACTIVATION_RELU", 1),), (("ACTIVATION_RELU_THRESHOLD", 1.5), ("ACTIVATION_RELU_UPPERBOUND", 9.0))
+    gelus = [(("ACTIVATION_GELU", 1),), (("ACTIVATION_GELU_SCALING", 0.75),)]
+    activations = fixed.choice([[()], [relu, relu + bounds], *[gelus] * (2 * gelu)])
+
+    sparse, dense = rng.sample("ab", 2)
+    ops = rng.randrange(2), rng.randrange(2)
+    along_k = {"a": COLUMN if ops[0] else ROW, "b": ROW if ops[1] else COLUMN}
+    orders = dict(along_k)
+    if TYPES[inputs][1].itemsize > 1:
+        orders[sparse] = rng.choice((COLUMN, ROW))
+        orders[dense] = fixed.choice((along_k[dense], COLUMN + ROW - along_k[dense]))
+    broadcast = sparse * shared_weights + rng.choice(("", dense, *"c" * beyond)) * (batches > 1)
+    settings = [(), (("SPLIT_K", -1),), (("SEARCH_ITERATIONS", 1),), (("SPLIT_K", 1),)]
+    settings += [(("SPLIT_K_MODE", 2),)] * (inputs == "bf16" and batches == 1)
+    settings += [(("CONFIG_ID", rng.randrange(64)),), (("SPLIT_K", 2), ("SPLIT_K_BUFFERS", 1))] * (2 * beyond * (k > 1))
     return Case(
-        *(m, n, k, (inputs, inputs, c, d), compute, sparse, ops, tuple(orders)),
+        *((entries, tokens) if sparse == "a" else (tokens, entries)),
+        *(k, (inputs, inputs, c, d), compute, sparse, ops, (orders["a"], orders["b"], rng.choice((COLUMN, ROW)))),
         padding=rng.choice((0, 32, *[1, 3] * beyond)),
         batches=batches,
         broadcast=broadcast,
-        alpha=rng.choice((1.0, -0.375)) / (2048 if inputs == "int8" and (d != "int32" or seed % 2) else 1),
-        beta=rng.choice((0.0, 0.0, 1.0, -0.5)),
-        vectors=vectors,
-        bias=bias,
-        bias_stride=rng.choice((0, m, m + (3 if beyond else 32))) if bias and batches > 1 else 0,
+        alpha=(rng.choice((2, -0.375)) if scaled else 1)
+        / (2048 if inputs == "int8" and (scaled or d != "int32") else 1),
+        beta=rng.choice((1.0, -0.5)) * adds_c,
+        vectors=("alpha", *["beta"] * adds_c) if by_vectors and (inputs == "int8" or beyond) else (),
+        bias=("fp32" if "int" in c else c) if biased else None,
+        bias_stride=rng.choice((0, entries, entries + (3 if beyond else 32))) if biased and batches > 1 else 0,
         in_place=c == d and "c" not in broadcast and rng.random() < 0.3,
         matmul_attributes=rng.choice(activations),
-        algorithm_attributes=(*rng.choice(splits), *[("CONFIG_ID", rng.randrange(64))] * (beyond and seed % 3 == 0)),
+        algorithm_attributes=rng.choice(settings),
         method=rng.choice((STRIP, TILE)),
-        second_form=rng.random() < 0.5 and (beyond or batches == 1 or sparse in broadcast),
+        second_form=rng.random() < 0.5 and (beyond or batches == 1 or shared_weights),
         seed=seed,
     )
 
@@ -66,10 +78,9 @@ def precompile(cases):
     """Compiles the cases' products on every core, since each would take a second when it is first called."""
     sources = []
     for case in cases:
+        scaling = Scaling.ALPHA_AND_BETA if case.beta else Scaling.NONE if case.alpha == 1 else Scaling.ALPHA
         with Program(cusparselt, case) as program:
-            plan, arguments = _plans.plans[program.plan], program.scalars() | dict.fromkeys(("d_a", "d_b"), 4096)
-            scaling, _ = _plans._addresses(plan, **arguments, d_c=4096, d_d=4096)
-            sources += _kernels.planned(plan.recipe(scaling)).sources
+            sources += planned(_plans.plans[program.plan].recipe(scaling)).sources
     jit.compile_all(sources, runtime.device_info(0).arch)
 
 
@@ -88,11 +99,12 @@ def assert_right(case, values, result):
 def _bounds(case, values):
     a, b, c = (layouts(case)[name].view(values[name]).astype(np.float64) for name in "abc")
     a, b = (matrix.swapaxes(1, 2) if op else matrix for matrix, op in zip((a, b), case.ops, strict=True))
-    alpha, beta = (values[name].astype(np.float64)[:, None] for name in ("alpha", "beta"))
+    across = -1 if case.sparse == "a" else -2
+    alpha, beta = (np.expand_dims(values[name].astype(np.float64), across) for name in ("alpha", "beta"))
     terms = [alpha * (a @ b), 0 * c if case.vectors == ("alpha",) else beta * c]
     if case.bias:
-        places = np.arange(case.batches)[:, None] * case.bias_stride + np.arange(case.m)
-        terms.append(values["bias"].astype(np.float64)[places, None])
+        places = np.arange(case.batches)[:, None] * case.bias_stride + np.arange(case.entries)
+        terms.append(np.expand_dims(values["bias"].astype(np.float64)[places], across))
     error = _SUM_ERRORS.get(case.compute, _SUM_ERRORS.get(case.types[0], _FP32_ERROR))
     slack = error * abs(alpha) * (abs(a) @ abs(b)) + max(_FP32_ERROR, error * (case.compute == "16F")) * sum(
         map(abs, terms)

@@ -51,6 +51,11 @@ class Case:
     second_form: bool = False
     seed: int = 0
 
+    @property
+    def entries(self):
+        """Of a bias or a vector of scales: one for each row of D if A is structured, and else for each column."""
+        return self.m if self.sparse == "a" else self.n
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -91,10 +96,10 @@ def operands(case):
 
     values = {name: draw(layout.elements, layout.type) for name, layout in layouts(case).items()}
     for name in ("alpha", "beta"):
-        spread = rng.uniform(0.5, 1.5, case.m) if name in case.vectors else np.ones(1)
+        spread = rng.uniform(0.5, 1.5, case.entries) if name in case.vectors else np.ones(1)
         values[name] = (getattr(case, name) * spread).astype(np.float32)
     if case.bias:
-        values["bias"] = draw(case.m + (case.batches - 1) * case.bias_stride, case.bias)
+        values["bias"] = draw(case.entries + (case.batches - 1) * case.bias_stride, case.bias)
     return values
 
 
@@ -233,12 +238,6 @@ class Program(contextlib.ExitStack):
             self.memory[name] = runtime.Memory(context(), max(size, 16))
         self._sparse_call("sp_mma_compress", "plan", self.memory["compressed"].address, self.memory["buffer"].address)
 
-    def scalars(self):
-        return {
-            name: self.memory[name].address if name in self.case.vectors else self.values[name].ctypes.data
-            for name in ("alpha", "beta")
-        }
-
     def arguments(self):
         """Those of `matmul`, by name."""
         if "compressed" not in self.memory:
@@ -250,7 +249,10 @@ class Program(contextlib.ExitStack):
         return {
             "handle": self.handle,
             "plan": self.plan,
-            **self.scalars(),
+            **{
+                name: memory[name].address if name in case.vectors else self.values[name].ctypes.data
+                for name in ("alpha", "beta")
+            },
             **{f"d_{name}": memory[source].address for name, source in sources.items()},
             "workspace": memory["workspace"].address,
             "streams": self._streams.ctypes.data if self.stream else 0,

@@ -30,13 +30,8 @@ from kirigemm.compat.cusparselt._matrices import (
     mat_descriptor_destroy,
     structured_descriptor_init,
 )
-from kirigemm.compat.cusparselt._plans import (
-    matmul,
-    matmul_get_workspace,
-    matmul_plan_destroy,
-    matmul_plan_init,
-    matmul_search,
-)
+from kirigemm.compat.cusparselt._multiply import matmul, matmul_search
+from kirigemm.compat.cusparselt._plans import matmul_get_workspace, matmul_plan_destroy, matmul_plan_init
 from kirigemm.compat.cusparselt._products import (
     matmul_desc_get_attribute,
     matmul_desc_set_attribute,

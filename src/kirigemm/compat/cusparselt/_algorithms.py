@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from kirigemm.compat.cusparselt import _repeats
 from kirigemm.compat.cusparselt._attributes import OF_ALGORITHM, field
 from kirigemm.compat.cusparselt._enums import MatmulAlg, MatmulAlgAttribute, SplitKMode, member
 from kirigemm.compat.cusparselt._handles import Registry, handles
@@ -39,6 +40,10 @@ class Algorithm(NamedTuple):
 class Selection:
     k: int
     algorithm: Algorithm
+
+    def change(self, algorithm: Algorithm) -> None:
+        self.algorithm = algorithm
+        _repeats.forget()
 
 
 selections: Registry[Selection] = Registry("algorithm selection")
@@ -76,7 +81,7 @@ def matmul_alg_set_attribute(handle: int, alg_selection: int, attribute: int, da
     }[which]
     if not least <= cell.value <= most and (which, cell.value) != (MatmulAlgAttribute.SPLIT_K, _ANY_SPLIT):
         raise invalid(f"{which.name} must be from {least:d} to {most:d}, not {cell.value}.")
-    selection.algorithm = selection.algorithm._replace(**{field(which): cell.value})
+    selection.change(selection.algorithm._replace(**{field(which): cell.value}))
 
 
 @entry

@@ -75,8 +75,8 @@ def bound(recipe: Recipe) -> Callable[..., object]:
 def _gemm(recipe: Recipe) -> Gemm:
     """The structured operand is the library's w, so where it is A the product is transposed."""
     a, b, c, d = operands = recipe.operands
-    terms, w, flipped = recipe.terms, operands.weights, a.structured
-    x, c, d = (b.transposed(), c.transposed(), d.transposed()) if flipped else (a, c, d)
+    terms, w = recipe.terms, operands.weights
+    x, c, d = (b.transposed(), c.transposed(), d.transposed()) if a.structured else (a, c, d)
     batch_shape = (a.num_batches,) * (a.num_batches > 1)
 
     def view(dtype: DType, strides: tuple[int, int], batch_stride: int = 0) -> View:
@@ -86,20 +86,23 @@ def _gemm(recipe: Recipe) -> Gemm:
         strides = each.strides[0] * (each.rows > 1), each.strides[1] * (each.cols > 1)
         return view(each.dtype, strides, each.batch_stride)
 
-    def by_row_of_d(dtype: DType, batch_stride: int = 0) -> View:
-        step = int(a.rows > 1)
-        return view(dtype, (0, step) if flipped else (step, 0), batch_stride)._replace(aligned=False)
+    def vector(dtype: DType, batch_stride: int = 0) -> View:
+        """It has an entry for each row of w, whichever operand that is."""
+        return view(dtype, (0, int(w.rows > 1)), batch_stride)._replace(aligned=False)
 
     adds_c = recipe.scaling is Scaling.ALPHA_AND_BETA
     epilogue = Epilogue(
         scalars=recipe.scaling is not Scaling.NONE and not terms.alpha_vector_scaling,
-        alpha=by_row_of_d(FP32) if terms.alpha_vector_scaling else None,
-        bias=by_row_of_d(operands.bias_dtype, terms.bias_stride) if recipe.biased else None,
-        beta=by_row_of_d(FP32) if terms.alpha_vector_scaling and adds_c else None,
+        alpha=vector(FP32) if terms.alpha_vector_scaling else None,
+        bias=vector(operands.bias_dtype, terms.bias_stride) if recipe.biased else None,
+        beta=vector(FP32) if terms.alpha_vector_scaling and adds_c else None,
         c=matrix(c) if adds_c else None,
         activation=_activation(terms),
     )
-    problem = Problem(x.rows, w.rows, w.cols, x.dtype, True, batch=a.num_batches, out_dtype=d.dtype)
+    # cuSPARSELt also leaves FP8 sums in the tensor cores.
+    problem = Problem(
+        x.rows, w.rows, w.cols, x.dtype, True, batch=a.num_batches, out_dtype=d.dtype, fast_accumulate=True
+    )
     x_view = matrix(x)._replace(dtype=problem.kind.x)
     w_view = view(problem.kind.w, (0, 0), compressed_bytes(w) if w.batch_stride else 0)
     return Gemm(problem, x_view, w_view, matrix(d), batch_shape, epilogue)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kirigemm.compat.cusparselt import _repeats
 from kirigemm.compat.cusparselt._attributes import OF_PRODUCT, field
 from kirigemm.compat.cusparselt._enums import ComputeType, MatmulDescAttribute, MatmulMatrixScale, Operation, member
 from kirigemm.compat.cusparselt._handles import Registry, handles
@@ -92,7 +93,7 @@ def matmul_descriptor_destroy(matmul_descr_ptr: int) -> None:
 
 @entry
 def matmul_desc_set_attribute(handle: int, matmul_descr: int, matmul_attribute: int, data: int, data_size: int) -> None:
-    """Sets a `MatmulDescAttribute` from host memory. Plans that were made already follow only `BIAS_POINTER`."""
+    """Sets a `MatmulDescAttribute` from host memory. Of a plan that was made already, only the bias can move."""
     handles[handle]
     product = products[matmul_descr]
     attribute, cell = OF_PRODUCT.cell(matmul_attribute, data, data_size)
@@ -104,6 +105,7 @@ def matmul_desc_set_attribute(handle: int, matmul_descr: int, matmul_attribute: 
         if mode not in (MatmulMatrixScale.NONE, MatmulMatrixScale.SCALAR_32F):
             raise unsupported(f"{mode.name} is one of Blackwell's block scales, which kirigemm does not run.")
     product.others[attribute] = cell.value
+    _repeats.forget()
 
 
 @entry
@@ -125,7 +127,7 @@ def check_agreement(operands: Operands) -> None:
         names = ("op(A)", "op(B)", "C", "D")
         shapes = (f"{name} is {each.rows} x {each.cols}" for name, each in zip(names, operands, strict=True))
         raise invalid(f"The shapes do not make a product: {', '.join(shapes)}.")
-    if not a.num_batches == b.num_batches == c.num_batches:  # cuSPARSELt does not look at D's
+    if not a.num_batches == b.num_batches == c.num_batches:  # as in cuSPARSELt, D's may differ until a plan is made
         counts = f"{a.num_batches}, {b.num_batches} and {c.num_batches}"
         raise invalid(f"A, B and C must have the same NUM_BATCHES, but have {counts}. A BATCH_STRIDE of 0 broadcasts.")
 
@@ -141,13 +143,14 @@ def _check_support(operands: Operands, compute: ComputeType) -> None:
 
 
 def _changed(product: Product, attribute: MatmulDescAttribute, value: Any) -> Terms:
-    a, _, _, d = product.operands
+    operands = product.operands
+    a, d, entries = operands.a, operands.d, operands.weights.rows
     if "GELU" in attribute.name and (a.dtype, d.dtype) not in _GELU_TYPES:
         raise invalid(f"GELU takes int8 to int8, and FP8 to bf16 or to FP8; not {a.dtype} to {d.dtype}.")
     if math.isnan(value) or (math.isinf(value) and attribute is not MatmulDescAttribute.ACTIVATION_RELU_UPPERBOUND):
         raise invalid(f"{attribute.name} must not be {value}.")
-    if attribute is MatmulDescAttribute.BIAS_STRIDE and value and not d.rows <= value < 2**31:
-        raise invalid(f"BIAS_STRIDE is {value}, but must be 0, or from D's {d.rows} rows to 2^31 - 1.")
+    if attribute is MatmulDescAttribute.BIAS_STRIDE and value and not entries <= value < 2**31:
+        raise invalid(f"BIAS_STRIDE is {value}, but must be 0, or from the bias's {entries} entries to 2^31 - 1.")
     is_flag = OF_PRODUCT.types[attribute] is np.int32
     changes = {field(attribute): int(bool(value)) if is_flag else value}
     if attribute is MatmulDescAttribute.ACTIVATION_GELU_SCALING:

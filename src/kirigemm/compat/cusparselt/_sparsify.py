@@ -50,7 +50,7 @@ def sp_mma_prune_check2(
 def sp_mma_compressed_size(handle: int, plan: int) -> tuple[int, int]:
     """The bytes of the compressed operand, and of the buffer to give `sp_mma_compress`."""
     handles[handle]
-    weights = plans[plan].operands.weights
+    weights = plans[plan].made.operands.weights
     return weights.distinct_batches * compressed_bytes(weights), MIN_BUFFER_BYTES
 
 
@@ -67,7 +67,7 @@ def sp_mma_compress(
     handle: int, plan: int, d_dense: int, d_compressed: int, d_compressed_buffer: int, stream: int
 ) -> None:
     """Compresses the plan's structured operand, which it neither prunes nor checks."""
-    _compress(handles[handle], plans[plan].operands.weights, d_dense, d_compressed, d_compressed_buffer, stream)
+    _compress(handles[handle], plans[plan].made.operands.weights, d_dense, d_compressed, d_compressed_buffer, stream)
 
 
 @entry

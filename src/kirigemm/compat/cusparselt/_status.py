@@ -35,7 +35,6 @@ _NAME_BY_ERROR = {
 }
 # Nothing is mapped below this, so such a number is a null pointer, or a value that was given in place of its address.
 FIRST_ADDRESS = 4096
-_PLAIN = frozenset([int])
 
 
 class cuSPARSELtError(Exception):
@@ -57,6 +56,10 @@ invalid = functools.partial(failure, "INVALID_VALUE")
 unsupported = functools.partial(failure, "NOT_SUPPORTED")
 
 
+def translated(error: errors.KirigemmError) -> cuSPARSELtError:
+    return failure(next(name for kind, name in _NAME_BY_ERROR.items() if isinstance(error, kind)), str(error))
+
+
 def check_address(name: str, address: int, alignment_bytes: int = 1) -> int:
     if not FIRST_ADDRESS <= address < 2**63:
         raise invalid(f"{name} must be an address, but is {address or 'null'}.")
@@ -72,13 +75,10 @@ def entry(function: Function) -> Function:
     def call(*arguments: Any, **keywords: Any) -> Any:
         if keywords:
             keywords = {name: int(value) for name, value in keywords.items()}
-        if not _PLAIN.issuperset(map(type, arguments)):  # looking takes a quarter of the time that converting does
-            arguments = tuple(map(int, arguments))
         try:
-            return function(*arguments, **keywords)
+            return function(*map(int, arguments), **keywords)
         except errors.KirigemmError as error:
-            name = next(name for kind, name in _NAME_BY_ERROR.items() if isinstance(error, kind))
-            raise failure(name, str(error)) from error
+            raise translated(error) from error
 
     return cast(Function, call)
 
