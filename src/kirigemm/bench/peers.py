@@ -60,13 +60,9 @@ def _predicted(result: Result, names: Sequence[str]) -> Problem | None:
     for name in filter(OURS.__contains__, names):
         with _noting_failure(result, name):
             problem = problem_of(result.gemm, gpu, sparse=name in SPARSE)
-            families.running(problem.kind, gpu)
-            choice = selection.select(problem, gpu)
-            problems[name], result.predicted_us[name], result.configs[name] = (
-                problem,
-                choice.latency_us,
-                str(choice.config),
-            )
+            choice = selection.select(problem, gpu, family=families.running(problem.kind, gpu))
+            result.predicted_us[name], result.configs[name] = choice.latency_us, str(choice.config)
+            problems[name] = problem
     return problems.get("dense")
 
 

@@ -11,11 +11,18 @@ class KnownError(NamedTuple):
     against: str
 
 
+_CUBLAS = "public timings of cuBLAS in bf16, not of these kernels"
+
 # By card, family and `_group`.
 KNOWN_ERRORS: dict[tuple[str, str | None, str], KnownError] = {
     ("h200", "hopper", "dense"): KnownError(0.031, "these kernels' timings in bf16"),
     ("h200", "hopper", "2:4"): KnownError(0.035, "these kernels' timings in 2:4 bf16"),
     ("h200", "hopper", "other"): KnownError(0.052, "their timings in other types, layouts and batches"),
+    ("h100-sxm", "hopper", "dense"): KnownError(0.147, _CUBLAS),
+    ("a100", "portable", "dense"): KnownError(0.120, _CUBLAS),
+    ("l40s", "portable", "dense"): KnownError(0.096, _CUBLAS),
+    ("mi355x", "triton", "dense"): KnownError(0.120, "public timings of AITER in bf16, not of these kernels"),
+    ("mi300x", None, "FP8 in blocks"): KnownError(0.062, "public timings of AITER in block-scaled FP8"),
 }
 
 
@@ -27,6 +34,8 @@ def known_error(gpu: hardware.Gpu, family: str | None, problem: Problem) -> Know
 
 def _group(problem: Problem) -> str:
     kind = problem.kind
+    if kind.scale_block and kind.x.bits == 8 and not kind.sparse:
+        return "FP8 in blocks"
     is_plain = kind.x in (dtypes.BF16, dtypes.FP16) and kind.out is kind.x and kind.layout == "nt"
     if not is_plain or problem.batch > 1 or problem.n % 8:
         return "other"
