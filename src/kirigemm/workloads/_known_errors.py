@@ -11,16 +11,16 @@ class KnownError(NamedTuple):
     against: str
 
 
-_CUBLAS = "public timings of cuBLAS in bf16, not of these kernels"
+_NVIDIA = "public timings of NVIDIA's library in bf16, not of these kernels"
 
 # By card, family and `_group`.
 KNOWN_ERRORS: dict[tuple[str, str | None, str], KnownError] = {
     ("h200", "hopper", "dense"): KnownError(0.031, "these kernels' timings in bf16"),
     ("h200", "hopper", "2:4"): KnownError(0.035, "these kernels' timings in 2:4 bf16"),
     ("h200", "hopper", "other"): KnownError(0.052, "their timings in other types, layouts and batches"),
-    ("h100-sxm", "hopper", "dense"): KnownError(0.147, _CUBLAS),
-    ("a100", "portable", "dense"): KnownError(0.120, _CUBLAS),
-    ("l40s", "portable", "dense"): KnownError(0.096, _CUBLAS),
+    ("h100-sxm", "hopper", "dense"): KnownError(0.147, _NVIDIA),
+    ("a100", "portable", "dense"): KnownError(0.120, _NVIDIA),
+    ("l40s", "portable", "dense"): KnownError(0.096, _NVIDIA),
     ("mi355x", "triton", "dense"): KnownError(0.120, "public timings of AITER in bf16, not of these kernels"),
     ("mi300x", None, "FP8 in blocks"): KnownError(0.062, "public timings of AITER in block-scaled FP8"),
 }

@@ -113,7 +113,8 @@ def _total(gpu: str, card: Gpu, workload: Workload, prices: dict[Gemm, _Prices])
         found = {gemm: each for gemm in priced if isinstance(each := prices[gemm][prefix], _Priced)}
         times_us: dict[tuple[Any, ...], float] = {}
         for gemm, each in found.items():
-            times_us[each[4:]] = times_us.get(each[4:], 0) + each.latency_us * counts[gemm]
+            grounds = (each.kernel_family, each.evidence, each.median_error, each.measured_against)
+            times_us[grounds] = times_us.get(grounds, 0) + each.latency_us * counts[gemm]
         # A GEMM that cannot change keeps its own time.
         total_us = sum(found.get(gemm, given).latency_us * counts[gemm] for gemm, given in priced.items())
         if found and total_us:

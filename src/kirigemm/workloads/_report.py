@@ -27,7 +27,7 @@ h2 { margin-top: 2.2rem }
 table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .6rem; text-align: left; white-space: nowrap; border-bottom: 1px solid #8884 }
 td:first-child { white-space: normal; min-width: 6rem; max-width: 18rem }
-td.text:last-child { white-space: normal; min-width: 12rem }
+@media (min-width: 70rem) { th, td.text { white-space: normal } }
 .number { text-align: right }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(24rem, 100%), 1fr)); gap: 1.5rem }
 figure { margin: 0 0 1rem; min-width: 0 }
