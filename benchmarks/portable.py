@@ -72,14 +72,14 @@ def measure(problem: Problem, by_config: dict[Any, Any]) -> tuple[float, dict[An
 
     def cublas(w: torch.Tensor) -> torch.Tensor:
         if problem.dtype == "e4m3":
-            return torch._scaled_mm(x, w.T, one, one, out_dtype=out.dtype)
-        return torch._int_mm(x, w.T) if problem.dtype == "int8" else x @ w.T
+            return torch._scaled_mm(x, w.T, one, one, out_dtype=out.dtype, out=out)
+        return (torch._int_mm if problem.dtype == "int8" else torch.mm)(x, w.T, out=out)
 
     dense = weights = timing.rotation(w)  # cuBLAS gets no zeros, on which it would run at a higher clock
     if kind.sparse:
         w = kg.sparse.prune(w)
         weights = timing.rotation(kg.sparse.compress(w).data)
-    expected = cublas(w).float()
+    expected = cublas(w).to(torch.float32, copy=True)
     tolerance = float(expected.abs().max()) / 64
 
     def contender(launch: Any) -> Callable[[int], None]:

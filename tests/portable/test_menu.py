@@ -106,6 +106,11 @@ def test_too_many_tiles_are_refused():
         portable.launch(gemm, kg.PortableConfig(tile_m=16, tile_n=32, stages=2), kg.gpu("a100"))
 
 
+def test_a_tile_that_the_card_has_no_room_for_says_so():
+    with pytest.raises(InputError, match="has no room for 2 stages: a stage is 51,712 bytes"):
+        launch("fp32 nn", kg.PortableConfig(tile_m=32, tile_n=64, split_k=8, stages=2), "l40s")
+
+
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [

@@ -36,16 +36,12 @@ def problem_of(kind, m, n, k, **keywords):
 
 
 def every_config(kind, gpu, stages=3, grid=None):
-    """One for each tile of the menu."""
+    """One for each tile of the menu that fits the card."""
+    depths = {tile: min(stages, tile.max_stages(gpu.smem_per_cta_bytes)) for tile in menu(kind).values()}
     return [
-        kg.PortableConfig(
-            tile_m=tile.m,
-            tile_n=tile.n,
-            split_k=tile.split_k,
-            stages=min(stages, tile.max_stages(gpu.smem_per_cta_bytes)),
-            grid=grid,
-        )
-        for tile in menu(kind).values()
+        kg.PortableConfig(tile_m=tile.m, tile_n=tile.n, split_k=tile.split_k, stages=depth, grid=grid)
+        for tile, depth in depths.items()
+        if depth >= 2
     ]
 
 

@@ -41,9 +41,10 @@ def tile_of(config: PortableConfig, kind: Kind, gpu: Gpu) -> Tile:
         raise InputError(f"The portable menu for {kind.x} has no tile {_name(*key)}. It has {known}.")
     most = tile.max_stages(gpu.smem_per_cta_bytes)
     if not 2 <= config.stages <= most:
+        fault = f"takes 2 to {most} stages, not {config.stages}" if most >= 2 else "has no room for 2 stages"
         raise InputError(
-            f"The tile {_name(*key)} takes 2 to {most} stages, not {config.stages}: a stage is {tile.stage_bytes:,} "
-            f"bytes, and a CTA on {gpu.title} has {gpu.smem_per_cta_bytes:,} of shared memory."
+            f"The tile {_name(*key)} {fault}: a stage is {tile.stage_bytes:,} bytes, "
+            f"and a CTA on {gpu.title} has {gpu.smem_per_cta_bytes:,} of shared memory."
         )
     return tile
 

@@ -1,7 +1,7 @@
 // A warp's multiplies in true fp32. Its lanes form a grid, 8 along A by 4 along B, and each adds up outer products.
 //
 // A k-major operand gives a lane 4 of k in one load. That puts the two factors of every multiply in the same bank of
-// registers, so the tiles that are bound by arithmetic have their operands transposed as they are copied.
+// registers, so the largest tile has its operands transposed as they are copied.
 
 constexpr u32 PART_K = OperandA::K_MAJOR || OperandB::K_MAJOR ? 4 : 1;
 constexpr u32 PARTS = BLOCK_BYTES / 4 / PART_K;

@@ -59,8 +59,9 @@ def candidates(kind: Kind, gpu: Gpu, limits: Limits) -> dict[PortableConfig, Til
 
 def _depths(tile: Tile, gpu: Gpu) -> Iterator[int]:
     """The deepest ring for a CTA alone on its SM, and for one of a pair."""
-    most = 8 if tile.tensor_cores and tile.m * tile.n < 128 * 64 else 4
-    for ctas in range(1, min(tile.ctas_per_sm, 2) + 1):
+    # The longer a step takes to multiply, the fewer it takes to cover a copy's latency.
+    most = (8 if tile.m * tile.n < 128 * 64 else 4) if tile.tensor_cores else (4 if tile.m < 32 else 3)
+    for ctas in range(1, tile.ctas_per_sm + 1):
         stages = tile.max_stages(min(gpu.smem_per_sm_bytes // ctas - gpu.smem_reserved_bytes, gpu.smem_per_cta_bytes))
         if stages >= 2:
             yield min(stages, most)

@@ -43,12 +43,11 @@ _FP32_MENU = {
     (8, 32, 8): (8, 32),
     (16, 32, 8): (16, 32),
     (32, 32, 8): (32, 32),
-    (32, 64, 4): (32, 64),
+    (32, 64, 8): (32, 64),
     (64, 64, 4): (32, 64),
     (64, 128, 2): (32, 64),
     (16, 32, 1): (8, 32),
     (32, 64, 1): (16, 32),
-    (64, 128, 1): (32, 64),
     (128, 128, 1): (32, 64),
 }
 
@@ -69,7 +68,7 @@ class Tile:
     @property
     def transposes(self) -> bool:
         """A k-major operand is turned as it is copied. fma.cuh says why."""
-        return not self.tensor_cores and self.m * self.n >= 64 * 128
+        return not self.tensor_cores and self.m * self.n >= 128 * 128
 
     @property
     def warps(self) -> int:
@@ -131,7 +130,7 @@ class Tile:
     @property
     def ctas_per_sm(self) -> int:
         """That the compiler must leave registers for. To ask for more than are used would only risk spills."""
-        return min(_SM_REGISTERS // (self.threads * self.registers), 4 if self.transposes else 2)
+        return min(_SM_REGISTERS // (self.threads * self.registers), 2)
 
 
 @functools.cache
