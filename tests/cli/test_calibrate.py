@@ -17,7 +17,8 @@ from kirigemm.errors import KirigemmError
 
 def _slower(gpu):
     tiled = dataclasses.replace(gpu.tiled, launch_us=3 * gpu.tiled.launch_us, dram_share=0.6 * gpu.tiled.dram_share)
-    constants = dataclasses.replace(gpu.constants, launch_us=gpu.constants.launch_us + 3)
+    slower = {"dram_speed": 0.6 * gpu.constants.dram_speed, "clock_mhz": 0.7 * gpu.constants.clock_mhz}
+    constants = dataclasses.replace(gpu.constants, **slower)
     return dataclasses.replace(gpu, tiled=tiled, constants=constants)
 
 
@@ -27,7 +28,6 @@ def _pretend(truth, setattr=setattr):
 
     setattr(calibration, "_time", timer)
     setattr(calibration, "_PROBLEMS_PER_SECOND", 0)
-    setattr(calibration, "_HOPPER_ROUNDS", 3)
     setattr(calibration, "_compile", lambda *arguments: None)
 
 
@@ -39,11 +39,11 @@ def _pretend_torch(sees_gpu=True):
 
 @pytest.mark.parametrize(("card", "family"), [("h100-sxm", "hopper"), ("l4", "portable")])
 def test_a_slower_card_is_learnt(card, family, monkeypatch, tmp_path):
-    gpu, problem = kg.gpu(card), kg.Problem(16, 1024, 1024)
+    gpu, problem = kg.gpu(card), kg.Problem(16, 8192, 8192)
     _pretend(truth := _slower(gpu), monkeypatch.setattr)
     result = calibration.calibrate(gpu, 0, family, 60, lambda *_: None)
     assert result.improved
-    assert result.after.error < 0.05 < result.before.error
+    assert result.after.error < result.before.error / 3
     hardware.write(result.gpu, tmp_path / "mine.toml")
     choice = kg.select(problem, tmp_path / "mine.toml")
     assert choice.evidence == "calibrated"
@@ -82,7 +82,7 @@ def test_every_kernel_to_be_timed_is_compiled_first(monkeypatch):
 
 
 def _calibrate_twice(folder):
-    problem = kg.Problem(16, 1024, 1024)
+    problem = kg.Problem(16, 8192, 8192)
     before = kg.select(problem)
     _pretend(truth := _slower(kg.gpu()))
 

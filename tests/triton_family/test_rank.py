@@ -3,8 +3,10 @@
 import itertools
 import math
 import random
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -140,3 +142,9 @@ kg.triton.autotune([{GRID[0]}])
 """
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "UnavailableError: kirigemm.triton.autotune needs Triton" in run.stderr
+
+
+def test_the_example_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs" / "triton.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(example, {})
