@@ -1,5 +1,6 @@
 """kirigemm.compat.cusparselt on a GPU: beside NVIDIA's library where nvmath is installed, and alone."""
 
+import gc
 import inspect
 import os
 import re
@@ -145,6 +146,7 @@ def test_every_step_is_captured_on_the_callers_stream_and_outlives_its_plan():
         arguments, memory, stream = program.arguments(), program.memory, torch.cuda.Stream()
         weights, streams = memory["a"].address, np.array([stream.cuda_stream], np.intp)
         buffers = memory["compressed"].address, memory["buffer"].address
+        gc.collect()  # freeing memory waits for the device, which would end the capture
         with torch.cuda.graph(graph, stream=stream):
             ours.sp_mma_prune(program.handle, program.product, weights, weights, STRIP, stream.cuda_stream)
             ours.sp_mma_prune_check(program.handle, program.product, weights, buffers[1], stream.cuda_stream)
