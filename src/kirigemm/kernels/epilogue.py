@@ -55,7 +55,7 @@ class Fusion(NamedTuple):
         return self.scaled + self.biased + (self.c is not None)
 
     def __str__(self) -> str:
-        words = ("scaled" * self.scaled, "biased" * self.biased, self.c and f"c_{self.c}", self.activation)
+        words = ("scaled" * self.scaled, "biased" * self.biased, f"c_{self.c}" if self.c else "", self.activation)
         return "_".join(filter(None, (*words, "rescaled" * self.rescaled)))
 
 
@@ -123,7 +123,6 @@ def parameters(gemm: Gemm, swap: bool) -> tuple[Pointer | bytes, ...]:
     epilogue, fusion = gemm.epilogue, fusion_of(gemm.epilogue)
     if fusion == PLAIN:
         return ()
-    order = slice(None, None, -1 if swap else 1)
     scale_table, bias_table, beta_table = _table_numbers(fusion)
     sources = {
         Slot.SCALE_X: (epilogue.scale_x, scale_table),
@@ -132,9 +131,9 @@ def parameters(gemm: Gemm, swap: bool) -> tuple[Pointer | bytes, ...]:
         Slot.BIAS: (epilogue.bias, bias_table),
         Slot.BETA: (epilogue.beta if epilogue.c else None, beta_table),
     }
-    vectors = {slot: _vector(view, table, order) for slot, (view, table) in sources.items() if view}
-    rows, columns = (gemm.problem.m, gemm.problem.n)[order]
-    c_row_stride, c_column_stride = epilogue.c.strides[order] if epilogue.c else (0, 0)
+    vectors = {slot: _vector(view, table, swap) for slot, (view, table) in sources.items() if view}
+    rows, columns = _oriented((gemm.problem.m, gemm.problem.n), swap)
+    c_row_stride, c_column_stride = _oriented(epilogue.c.strides, swap) if epilogue.c else (0, 0)
     function = epilogue.activation or activation.Activation("identity")
     terms = _TERMS.pack(
         vectors=list(vectors.values()),
@@ -161,8 +160,12 @@ def _table_numbers(fusion: Fusion) -> tuple[int, int, int]:
     return 0, fusion.biased * fusion.scaled, (fusion.c is not None) * (fusion.scaled + fusion.biased)
 
 
-def _vector(view: View, table: int, order: slice) -> bytes:
-    row_stride, column_stride = view.strides[order]
+def _oriented(m_and_n: tuple[int, int], swap: bool) -> tuple[int, int]:
+    return (m_and_n[1], m_and_n[0]) if swap else m_and_n
+
+
+def _vector(view: View, table: int, swap: bool) -> bytes:
+    row_stride, column_stride = _oriented(view.strides, swap)
     return _VECTOR.pack(
         stride=row_stride + column_stride,
         batches=view.batch_strides,

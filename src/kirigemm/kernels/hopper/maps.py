@@ -18,7 +18,7 @@ _L2_PROMOTION_BYTES = 128
 class Planes(NamedTuple):
     """A batch as a map's third dimension. Its stride divides every batch stride, so one coordinate serves them all."""
 
-    count: int
+    size: int
     stride: int
     steps: tuple[int, ...]  # in planes, for each batch dimension
 
@@ -44,7 +44,7 @@ def dense_input(gemm: Gemm, slot: Slot, tile: Tile, is_a: bool) -> Input:
     tensor_map = TensorMap(
         slot,
         element_bytes,
-        (*sizes, planes.count),
+        (*sizes, planes.size),
         (stride_bytes, planes.stride * element_bytes or stride_bytes),
         (*box, 1),
         _swizzle(line_bytes),
@@ -61,7 +61,7 @@ def compressed_input(gemm: Gemm, tile: Tile) -> Input:
     planes = _input_planes(gemm, gemm.w, plane_bytes)
 
     def rows_of(element_bytes: int, box_bytes: int, rounds: bool = False) -> TensorMap:
-        sizes = (row // element_bytes, plane_bytes // row, planes.count - 1 + k_blocks)
+        sizes = (row // element_bytes, plane_bytes // row, planes.size - 1 + k_blocks)
         box = (sizes[0], box_bytes // row, 1)
         return TensorMap(Slot.W, element_bytes, sizes, (row, plane_bytes), box, 0, _L2_PROMOTION_BYTES, rounds)
 
@@ -94,7 +94,7 @@ def output(gemm: Gemm, swap: bool) -> Output:
     stride_bytes = strides[1] * element_bytes or line_bytes
     strides_bytes = (stride_bytes, planes.stride * element_bytes or stride_bytes)
     whole_pieces = view.aligned and strides[0] == 1 and math.gcd(line_bytes, *strides_bytes) % ALIGNMENT_BYTES == 0
-    aligned = whole_pieces and max(strides_bytes) <= _MAX_STRIDE_BYTES and planes.count <= MAX_SIZE
+    aligned = whole_pieces and max(strides_bytes) <= _MAX_STRIDE_BYTES and planes.size <= MAX_SIZE
     return Output(sizes, strides, a_is_inner, aligned, strides_bytes, planes)
 
 
@@ -102,7 +102,7 @@ def output_map(out: Output, tile: Tile) -> TensorMap | None:
     if not (out.aligned and tile.buffered):
         return None
     box = (SLAB_ROWS, tile.round_columns, 1) if out.a_is_inner else (tile.round_columns, SLAB_ROWS, 1)
-    return TensorMap(Slot.OUT, 2, (*out.sizes, out.planes.count), out.strides_bytes, box, _swizzle(2 * box[0]))
+    return TensorMap(Slot.OUT, 2, (*out.sizes, out.planes.size), out.strides_bytes, box, _swizzle(2 * box[0]))
 
 
 def _planes(gemm: Gemm, view: View, stride: int) -> Planes:
@@ -113,7 +113,7 @@ def _planes(gemm: Gemm, view: View, stride: int) -> Planes:
 
 def _input_planes(gemm: Gemm, view: View, stride: int) -> Planes:
     planes = _planes(gemm, view, stride)
-    if planes.count > MAX_SIZE:
+    if planes.size > MAX_SIZE:
         raise UnsupportedError(f"The batch strides {view.batch_strides} span more than {MAX_SIZE:,} common steps.")
     return planes
 
