@@ -13,7 +13,7 @@ class TiledConstants:
     l2_share: float = 3.58  # times the profile's rate, in whole lines asked for; neighbours' requests coalesce
     queue_share: float = 0.178  # of the time that L2 and DRAM are busy, the part for which it holds up the SMs
     cache_share: float = 0.307  # of a cache, the part that keeps an operand until it is read again
-    hot_rows: float = 51.0  # tiles that wrap round a short x queue for its few lines; at this m, for twice as long
+    hot_rows: float = 51.0  # tiles that wrap round a short x queue for its lines; near this m, twice as long
     dispatch_us: float = 0.00303  # for each CTA of the first wave
     pj_per_flop: float = 0.215  # in 16 bits; it counts against the power limit
     tail_packing: float = 0.42  # how far a last wave crowds the SMs that come free first; 1 fills them
