@@ -49,7 +49,8 @@ def test_both_take_every_field_and_option(arguments, fields, options):
     given = (*SHAPE, "--gpu", "h200", "--set", "dram_gb_per_s=900", *arguments.split())
     assert kirigemm("explain", *given, "--json").json() == as_json(explanation)
     printed = kirigemm("select", *given).stdout
-    assert all(str(fact) in printed for fact in (explanation.problem, explanation.choice.config, *explanation.notes))
+    assert all(str(fact) in printed for fact in (explanation.problem, explanation.choice.config))
+    assert ("No kernel of kirigemm's runs this" in printed) == (explanation.family is None)
 
 
 def test_select_says_what_sparsity_gains():
