@@ -101,10 +101,8 @@ def _multiplies(kernel: Tiled, kind: Kind, gpu: Gpu) -> tuple[int, int, int]:
     widest_m, widest_n = (least_m, _WIDEST_WGMMA) if least_m > least_n else (_WIDEST_WGMMA, least_n)
     reads = _THREAD_READS if kernel.multiplier == "thread" else 1
     team_warps = _WARPS_PER_GROUP if grouped else 1
-    teams, depth = (
-        max(kernel.warps // kernel.warps_k // team_warps, 1),
-        _rounded_up(kernel.block_k, least_k * kernel.warps_k),
-    )
+    teams = max(kernel.warps // kernel.warps_k // team_warps, 1)
+    depth = _rounded_up(kernel.block_k, least_k * kernel.warps_k)
 
     def work(teams_m: int) -> tuple[int, int, int]:
         rows = _rounded_up(-(-kernel.block_m // teams_m), least_m)
@@ -124,9 +122,8 @@ def _instruction(kernel: Tiled, kind: Kind, gpu: Gpu) -> tuple[int, int, int]:
         return kernel.instruction
     if kernel.multiplier == "thread":
         return gpu.warp_size // 8, 8, 1
-    m, n, k = gpu.instructions_for(max(kind.x, kind.w, key=lambda dtype: dtype.bits), kind.sparse, kernel.multiplier)[
-        0
-    ].shape
+    wider = max(kind.x, kind.w, key=lambda dtype: dtype.bits)
+    m, n, k = gpu.instructions_for(wider, kind.sparse, kernel.multiplier)[0].shape
     return (n, m, k) if kind.sparse else (m, n, k)  # only an instruction's first operand can be sparse
 
 
