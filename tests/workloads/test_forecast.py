@@ -77,6 +77,8 @@ def test_a_card_says_what_it_lacks(tmp_path):
     assert (mi300x["low"].dtype, mi300x["low"].kernel_family) == ("e4m3fnuz", "triton")
     assert (mi300x["up"].sparse_gain > 1, mi300x["up"].sparse_kernel_family) == (True, None)
     assert by_name(tmp_path, "name,m,n,k,dtype\namd,1,64,64,f8_fnuz_r", "h200")["amd"].kernel_family == "hopper"
+    notes = forecast(saved(tmp_path, "m,n,k,dtype\n1,64,64,e4m3"), ["h200", "mi300x", "mi355x"]).notes
+    assert [note.split()[1] for note in notes if "fnuz" in note] == ["mi300x"]
 
 
 def test_a_changed_card_keeps_apart_from_its_base_and_claims_no_error(tmp_path):
@@ -121,6 +123,8 @@ def test_llamas_total_is_within_8_percent_of_its_timings(tokens):
 def test_the_stated_errors_are_the_published_ones():
     errors = (f"{KNOWN_ERRORS['h200', 'hopper', group].median:.1%}" for group in ("dense", "2:4", "other"))
     assert f"predicted time | {' | '.join(errors)} |" in (ROOT / "docs/performance.md").read_text()
+    public = re.findall(r"^\| `(\S+)` \|[^|]+\| \d+ \| (\S+%) \|", (ROOT / "docs/model.md").read_text(), re.MULTILINE)
+    assert {gpu: f"{error.median:.1%}" for (gpu, *_), error in KNOWN_ERRORS.items() if gpu != "h200"} == dict(public)
 
 
 def test_names_stay_text(tmp_path):

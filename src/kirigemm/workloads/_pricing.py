@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from kirigemm import cards, dtypes, hardware, selection
 from kirigemm.errors import InputError, UnsupportedError
 from kirigemm.hardware import Gpu
+from kirigemm.kernels.triton.menu import is_native
 from kirigemm.problem import Problem
 from kirigemm.workloads._forecast import Basis, Forecast, Row, Total
 from kirigemm.workloads._known_errors import known_error
@@ -52,6 +53,9 @@ def _cautions(rows: list[Row], named: dict[str, Gpu]) -> Iterable[str]:
     """Where a figure could be taken for more than it is."""
     if any(row.dtype == "fp32" and row.sparse_gain for row in rows):
         yield "Sparse fp32 is 1:2 and multiplies in TF32, so its gain includes that of the lower precision."
+    for gpu in dict.fromkeys(row.gpu for row in rows if row.latency_us and row.dtype in ("e4m3", "e5m2")):
+        if not is_native(dtypes.E4M3, named[gpu]):
+            yield f"On {gpu} FP8 is this fast only once it is converted to that card's own encoding, fnuz."
     for gpu in dict.fromkeys(row.gpu for row in rows if row.kernel_family == "portable" and row.dtype != "fp32"):
         if any(instruction.multiplier == "warpgroup" for instruction in named[gpu].instructions):
             yield (
