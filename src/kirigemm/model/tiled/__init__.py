@@ -1,6 +1,5 @@
 """The model of plain tiled kernels, on any card."""
 
-from kirigemm.model.tiled.latency import Prices
 from kirigemm.model.tiled.ranking import Model
 
-__all__ = ["Model", "Prices"]
+__all__ = ["Model"]
