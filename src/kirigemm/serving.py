@@ -1,9 +1,10 @@
 """`options` and `plan`: what a server fixes ahead of its calls."""
 
-import contextlib
+import functools
+import inspect
 from collections.abc import Callable
 from contextvars import ContextVar, Token
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from kirigemm import families, multiply, ops, selection, settings, warm
 from kirigemm.call import ARRAYS, Call
@@ -12,12 +13,14 @@ from kirigemm.operands import Product, read_product
 from kirigemm.problem import _flag
 from kirigemm.settings import Settings
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _UNCHANGED: Any = object()
 _KEYWORDS = set(Call._fields) - {"a", "b", "linear", "settings"}
 _entered: ContextVar[tuple[Token[Settings], ...]] = ContextVar("kirigemm.entered", default=())
 
 
-class Options(contextlib.ContextDecorator):
+class Options:
     """Changes to the settings. They hold inside a `with` block, or for the whole process after `apply()`."""
 
     def __init__(self, changes: dict[str, Any]) -> None:
@@ -26,6 +29,21 @@ class Options(contextlib.ContextDecorator):
     def apply(self) -> None:
         """For every thread, except inside `with` blocks that are already open."""
         settings.process[0] = settings.process[0]._replace(**self._changes)
+
+    def __call__(self, function: Function) -> Function:
+        """As a decorator. contextlib's would end before the body of a coroutine or a generator had begun."""
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InputTypeError("options cannot decorate a generator. Put a `with` block round the loop over it.")
+
+        def called(*arguments: Any, **keywords: Any) -> Any:
+            with self:
+                return function(*arguments, **keywords)
+
+        async def awaited(*arguments: Any, **keywords: Any) -> Any:
+            with self:
+                return await function(*arguments, **keywords)
+
+        return cast(Function, functools.wraps(function)(awaited if inspect.iscoroutinefunction(function) else called))
 
     def __enter__(self) -> None:
         # The tokens are the context's and not this object's, so that threads can share it.
