@@ -214,3 +214,17 @@ def test_unknown_pickles_and_truncated_files_are_refused(tmp_path, monkeypatch):
         pickled = pickle.dumps(sparse)
     with pytest.raises(FormatError, match="version 2"):
         pickle.loads(pickled)
+
+
+@pytest.mark.parametrize("dtype", _format.TYPES)
+def test_a_cast_of_every_buffer_spares_the_compressed_bytes(dtype):
+    layer, x = nn.Linear(8, 4), torch.randn(3, 8, dtype=dtype)
+    kgt.sparsify(layer, progress=False)
+    assert torch.equal(copy.deepcopy(layer).type(dtype)(x), layer.to(dtype)(x))
+
+
+def test_a_new_weight_is_refused():
+    layer = nn.Linear(8, 4)
+    kgt.sparsify(layer, progress=False)
+    with pytest.raises(UnsupportedError, match="cannot be replaced"):
+        layer.weight = nn.Parameter(torch.ones(4, 8))

@@ -255,3 +255,23 @@ def test_bad_arguments_change_nothing(options, error, words):
     with pytest.raises(error, match=words):
         sparsify(model, **options)
     assert type(model[0]) is type(model[2]) is nn.Linear
+
+
+def test_a_layers_input_may_require_grad():
+    """As a learned query does, or a sample that was taken from another model's output."""
+    x = torch.randn(32, 8)
+    plain, tracked = nn.Linear(8, 8), nn.Linear(8, 8)
+    tracked.load_state_dict(plain.state_dict())
+    kgt.sparsify(plain, calibration=x, progress=False)
+    kgt.sparsify(tracked, calibration=nn.Parameter(x), progress=False)
+    assert torch.equal(tracked.to_dense(), plain.to_dense())
+
+
+def test_the_report_names_a_card_that_was_given_as_a_profile():
+    assert kgt.sparsify(nn.Linear(8, 8), gpu=kg.gpu("a100"), progress=False).to_dict()["gpu"] == "a100"
+
+
+@pytest.mark.parametrize("convert", [kgt.accelerate, kgt.sparsify])
+def test_compress_is_true_or_false(convert):
+    with pytest.raises(InputTypeError, match="compress must be True or False"):
+        convert(nn.Linear(8, 8), compress="no")

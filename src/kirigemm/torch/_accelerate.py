@@ -7,6 +7,7 @@ from torch import nn
 
 from kirigemm import sparse
 from kirigemm.errors import InputError
+from kirigemm.problem import _flag
 from kirigemm.torch._layers import SparseLinear, make_dense, make_sparse, weight_of
 from kirigemm.torch._pruning import stored_type
 from kirigemm.torch._report import LayerReport, Report
@@ -19,6 +20,7 @@ def accelerate(model: nn.Module, *, compress: bool = False, exclude: str | Itera
     With `compress`, a layer whose weight is 2:4 already becomes a `SparseLinear`, and its dense weight is dropped.
     `exclude` holds shell-style patterns for the names of layers to leave alone.
     """
+    compress = _flag("compress", compress)
     layers = [layer for layer in survey(model) if not isinstance(layer.module, nn.Embedding)]
     excluded = matching(exclude, layers, "exclude")
     return Report(tuple(_convert(layer, compress, layer in excluded) for layer in layers))

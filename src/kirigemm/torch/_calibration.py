@@ -172,7 +172,7 @@ class _Run:
     # The rest runs on the run's own thread.
 
     def pause(self, layer: Layer, x: Tensor) -> None:
-        self.layer, self._input = layer, x
+        self.layer, self._input = layer, x.detach()  # it may be a parameter, such as a learned query
         try:
             self._ask(None)
         finally:

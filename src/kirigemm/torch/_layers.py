@@ -100,6 +100,11 @@ class SparseLinear(nn.Module):
             raise InputTypeError(f"The input is {input.dtype}, but the layer is {self.dtype}.")
         return y
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight":  # as when a model ties its head again
+            raise UnsupportedError("A SparseLinear's weight is compressed, and cannot be replaced.")
+        super().register_parameter(name, param)
+
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, 2:4 in {self._stored}"
@@ -118,7 +123,12 @@ class SparseLinear(nn.Module):
                 self.compressed = sparse.compress(self.matrix.to_dense().to(dtype)).data
             self._stored = as_dtype(dtype).name
         self.dtype = dtype
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+        def sparing_bytes(tensor: Tensor) -> Tensor:  # `Module.type` casts integers too
+            changed = fn(tensor)
+            return tensor.to(changed.device) if tensor is self.compressed and changed.is_floating_point() else changed
+
+        super()._apply(sparing_bytes, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

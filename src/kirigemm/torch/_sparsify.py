@@ -12,8 +12,9 @@ from rich.progress import Progress
 from torch import Tensor, nn
 
 from kirigemm import sparse
+from kirigemm.cards import resolve
 from kirigemm.errors import InputError, InputTypeError, unknown_name
-from kirigemm.problem import Problem
+from kirigemm.problem import Problem, _flag
 from kirigemm.selection import select
 from kirigemm.torch import _pruning
 from kirigemm.torch._calibration import calibrate, read_batches
@@ -54,13 +55,14 @@ def sparsify(
         raise InputTypeError(f"min_gain must be a number or None, not {min_gain!r}.")
     if isinstance(tokens, bool) or not isinstance(tokens, numbers.Integral) or tokens < 1:
         raise InputError(f"tokens must be a positive integer, not {tokens!r}.")
+    compress = _flag("compress", compress)
     batches = None if calibration is None else read_batches(calibration)
 
     device = next((parameter.device for parameter in model.parameters() if parameter.is_cuda), None)
     gpu = _DEFAULT_GPU if gpu is None and device is None else gpu
     with contextlib.nullcontext() if device is None else torch.cuda.device(device):
         gains = {layer: _gain(layer, tokens, gpu) for layer in layers}
-        card = gpu or torch.cuda.get_device_name()
+        card = torch.cuda.get_device_name() if gpu is None else gpu if isinstance(gpu, str) else resolve(gpu).name
 
     reports: dict[Layer, LayerReport] = {}
     for layer in layers:
