@@ -139,3 +139,12 @@ def test_autograd_notices_that_out_was_overwritten():
     kg.linear(X, W, out=saved)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_wrong_config_or_activation_is_named_with_autograd_or_without(requires_grad):
+    x = torch.ones(4, 8, requires_grad=requires_grad)
+    choice = kg.select(kg.Problem(4, 4, 8), "h200")
+    for name, value in (("config", choice), ("config", kg.Config), ("activation", np.ones(3))):
+        with pytest.raises(InputTypeError, match=f"{name} must be"):
+            kg.linear(x, x, **{name: value})

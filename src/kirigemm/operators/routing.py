@@ -128,13 +128,13 @@ def _arguments(call: Call) -> Arguments:
 def _activation_fields(activation: Any) -> tuple[str | None, list[float]]:
     if isinstance(activation, Activation):
         return activation.name, [activation.threshold, activation.bound, activation.scale]
-    if activation is not None and activation not in NAMES:
+    if activation is not None and not (isinstance(activation, str) and activation in NAMES):
         read_activation(activation)  # which refuses it
     return activation, [0.0, math.inf, 1.0]
 
 
 def _literal(config: Any) -> str:
-    if not hasattr(config, "__dataclass_fields__"):
+    if not (hasattr(config, "__dataclass_fields__") and type(config).__name__.endswith("Config")):
         families.of_config(config)  # which refuses it
     values = [(name, getattr(config, name)) for name in config.__dataclass_fields__]
     # The compiler may have made an integer symbolic, and `index` pins it.

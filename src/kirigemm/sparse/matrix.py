@@ -1,11 +1,12 @@
 """A compressed 2:4 matrix."""
 
 import math
+import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kirigemm.dtypes import as_dtype
-from kirigemm.errors import InputError
+from kirigemm.errors import InputError, InputTypeError
 from kirigemm.kernels.sparsify.layout import ELEMENTS, compressed_shape
 from kirigemm.runtime.arrays import Array, TorchArray
 from kirigemm.sparse import _libraries
@@ -25,6 +26,11 @@ class SparseMatrix:
     transposed: bool = False
 
     def __post_init__(self) -> None:
+        try:  # a warm call's key holds the shape, so a list would not do
+            rows, columns = map(operator.index, self.shape)
+        except (TypeError, ValueError):
+            raise InputTypeError(f"A sparse matrix's shape is two integers, not {self.shape!r}.") from None
+        object.__setattr__(self, "shape", (rows, columns))
         object.__setattr__(self, "dtype", as_dtype(self.dtype, ELEMENTS).name)
         self._checked_data()
 
