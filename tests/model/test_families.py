@@ -136,3 +136,11 @@ def test_a_bad_request_is_named(call, gpu, fields, options, error, message):
 def test_a_card_too_small_for_any_kernel_is_refused():
     with pytest.raises(UnsupportedError, match="No config can launch"):
         kg.select(DECODE, kg.gpu("a100", smem_per_cta_bytes=1024))
+
+
+@pytest.mark.parametrize(("field", "value"), [("smem_per_cta_bytes", 65536), ("registers_per_thread", 128)])
+def test_hopper_kernels_are_not_picked_for_an_sm_that_cannot_hold_them(field, value):
+    smaller = kg.gpu("h200", **{field: value})
+    assert isinstance(kg.select(DECODE, smaller).config, kg.PortableConfig)
+    with pytest.raises(UnsupportedError, match=field):
+        kg.select(DECODE, smaller, family="hopper")

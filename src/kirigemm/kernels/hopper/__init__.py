@@ -4,15 +4,28 @@ from kirigemm import dtypes
 from kirigemm.hardware import Gpu
 from kirigemm.kernels.hopper.arguments import launch
 from kirigemm.kernels.hopper.config import Config
+from kirigemm.kernels.hopper.tile import SMEM_LIMIT_BYTES
 from kirigemm.problem import Kind
 
 __all__ = ["Config", "launch", "layout_read", "refusal"]
+
+# The menu is cut to sm_90's own SM. Only a what-if or a user's profile can have less.
+_LEAST = {
+    "smem_per_cta_bytes": SMEM_LIMIT_BYTES[1],
+    "registers_per_sm": 2**16,
+    "registers_per_thread": 255,
+    "max_threads_per_cta": 1024,
+    "max_ctas_per_sm": max(SMEM_LIMIT_BYTES),
+}
 
 
 def refusal(kind: Kind, gpu: Gpu) -> str | None:
     """Why the family cannot run that kind of product on that card, if it cannot."""
     if gpu.arch != "sm_90":
         return f"The Hopper kernels need an sm_90 card, and {gpu.title} is {gpu.arch}."
+    for field, least in _LEAST.items():
+        if getattr(gpu, field) < least:
+            return f"The Hopper kernels need a card whose {field} is at least {least:,}, not {getattr(gpu, field):,}."
     if kind.x is dtypes.FP32:
         return "The Hopper kernels multiply fp32 only as TF32."
     if kind.x not in dtypes.INPUTS or kind.w not in dtypes.INPUTS or kind.out not in dtypes.OUTPUTS:
