@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
+from kirigemm import dtypes
 from kirigemm.errors import InputTypeError, UnsupportedError, unknown_name
 from kirigemm.hardware import Gpu
 from kirigemm.problem import Kind, Limits
@@ -65,3 +66,13 @@ def running(kind: Kind, gpu: Gpu, name: str | None = None) -> str:
             return tried
         refusals.append(refusal)
     raise UnsupportedError(refusals[-1])  # the last family is the most general
+
+
+def cautions(name: str | None, dtype: str, gpu: Gpu) -> tuple[str, ...]:
+    """Where a family's time could be taken for the best that the card can do, and is far from it."""
+    if name != "portable" or not gpu.instructions_for(dtypes.as_dtype(dtype, dtypes.ALL), multiplier="warpgroup"):
+        return ()
+    return (
+        f"On {gpu.name} the portable kernels do not use the fastest matrix instructions, so a library that does can "
+        "come much nearer to the roofline.",
+    )

@@ -144,3 +144,8 @@ def test_hopper_kernels_are_not_picked_for_an_sm_that_cannot_hold_them(field, va
     assert isinstance(kg.select(DECODE, smaller).config, kg.PortableConfig)
     with pytest.raises(UnsupportedError, match=field):
         kg.select(DECODE, smaller, family="hopper")
+
+
+@pytest.mark.parametrize(("gpu", "dtype", "is_said"), [("b200", "bf16", 1), ("b200", "fp32", 0), ("a100", "bf16", 0)])
+def test_it_is_said_where_the_kernels_miss_the_fastest_instructions(gpu, dtype, is_said):
+    assert str(kg.explain(kg.Problem(64, 64, 64, dtype), gpu)).count("fastest matrix instructions") == is_said

@@ -102,7 +102,7 @@ def test_the_table_tells_what_it_does_not_price_or_list(tmp_path):
 def test_without_a_card_it_totals_every_one(tmp_path):
     text = kirigemm("forecast", saved(tmp_path, "m,n,k\n1,64,64\n0,64,64\n")).stdout
     assert all(re.search(rf"^{name} +100.0%", text, re.MULTILINE) for name in hardware.profile_names())
-    assert re.findall(r"On (\S+) kirigemm's kernels do not use the fastest", text) == ["b200"]
+    assert re.findall(r"On (\S+) the portable kernels do not use the fastest", text) == ["b200"]
 
 
 @pytest.mark.parametrize("tokens", [1, 64, 2048])
@@ -194,3 +194,10 @@ def test_the_manuals_example_runs_without_torch_or_native_code(tmp_path):
     check = "import sys; assert not {'torch', 'kirigemm._native'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", example + check], cwd=tmp_path, check=True, capture_output=True)
     assert "Roofline" in (tmp_path / "report.html").read_text()
+
+
+def test_totals_that_mislead_side_by_side_are_pointed_out(tmp_path):
+    file = saved(tmp_path, "m,n,k,dtype,count\n64,64,64,bf16,1\n64,64,64,fp8,3\n")
+    slow, partial = forecast(file, ["h200", "b200", "a100"]).notes
+    assert slow.startswith("On b200 the portable kernels")
+    assert partial.startswith("The total on a100 covers only 25.0%")

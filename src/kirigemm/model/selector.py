@@ -38,6 +38,7 @@ class Selector:
                 raise
             self.notes = (f"No kernel of kirigemm's runs this, so the time is that of a typical one. {refusal}",)
         self.family = family
+        self.notes += families.cautions(family, kind.x.name, gpu)
         is_borrowed = family != "hopper" and gpu.evidence != "calibrated" and "tiled" in gpu.origins
         self._evidence = (f"Constants: {gpu.origins['tiled']}.",) if is_borrowed else ()
         self._menu, self._staging = _menu(kind, gpu, family, limits)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from kirigemm import cards, dtypes, hardware, selection
+from kirigemm import cards, dtypes, families, hardware, selection
 from kirigemm.errors import InputError, UnsupportedError
 from kirigemm.hardware import Gpu
 from kirigemm.kernels.triton.menu import is_native
@@ -45,22 +45,24 @@ def forecast(
         prices = {gemm: _prices(gemm, card) for gemm in workload.counts}
         totals.append(_total(name, card, workload, prices))
         rows += _rows(totals[-1], workload, prices)
-    notes = (*workload.notes, *_cautions(rows, named))
+    notes = (*workload.notes, *_cautions(rows, totals, named))
     return Forecast(workload.file, workload.format, tuple(rows), tuple(totals), notes, named)
 
 
-def _cautions(rows: list[Row], named: dict[str, Gpu]) -> Iterable[str]:
+def _cautions(rows: list[Row], totals: list[Total], named: dict[str, Gpu]) -> Iterable[str]:
     """Where a figure could be taken for more than it is."""
     if any(row.dtype == "fp32" and row.sparse_gain for row in rows):
         yield "Sparse fp32 is 1:2 and multiplies in TF32, so its gain includes that of the lower precision."
     for gpu in dict.fromkeys(row.gpu for row in rows if row.latency_us and row.dtype in ("e4m3", "e5m2")):
         if not is_native(dtypes.E4M3, named[gpu]):
             yield f"On {gpu} FP8 is this fast only once it is converted to that card's own encoding, fnuz."
-    for gpu in dict.fromkeys(row.gpu for row in rows if row.kernel_family == "portable" and row.dtype != "fp32"):
-        if any(instruction.multiplier == "warpgroup" for instruction in named[gpu].instructions):
+    kinds = dict.fromkeys((row.kernel_family, row.dtype, named[row.gpu]) for row in rows)
+    yield from dict.fromkeys(caution for kind in kinds for caution in families.cautions(*kind))
+    for total in totals:
+        if total.total_us and total.priced_flops_share < max(each.priced_flops_share for each in totals):
             yield (
-                f"On {gpu} kirigemm's kernels do not use the fastest matrix instructions, so a library that does can "
-                "come much nearer to the roofline."
+                f"The total on {total.gpu} covers only {total.priced_flops_share:.1%} of the FLOPs, so it cannot be "
+                "compared with a fuller one. --dtype gives every card the same type."
             )
 
 
