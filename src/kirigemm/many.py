@@ -97,6 +97,8 @@ def _integers(given: Any) -> Shapes:
         array = array.reshape(0, 3)
     if array.ndim != 2 or array.shape[1] not in (3, 4):
         raise InputError(f"{wanted}, but its own shape is {array.shape}.")
+    if array.size and array.dtype.kind not in "iu":  # NumPy turns every size into the type of the one that is wrong
+        array = np.asarray(given, object)
     # Whatever is not plainly a size goes through the check that `Problem` makes, which names what is wrong.
     is_plain = (array >= 0) & (array <= MAX_SIZE) if array.dtype.kind in "iu" else np.zeros(array.shape, bool)
     for row, column in np.argwhere(~is_plain):
