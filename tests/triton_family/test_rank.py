@@ -148,3 +148,10 @@ def test_the_example_in_the_docs():
     page = (Path(__file__).parents[2] / "docs" / "triton.md").read_text()
     (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(example, {})
+
+
+def test_a_setting_may_have_the_name_of_an_argument():
+    fits, too_wide = ({"m": 64, "n": 64, "k": 64, "w": warps} for warps in (4, 64))
+    names = {"m": "BLOCK_M", "n": "BLOCK_N", "k": "BLOCK_K", "w": "num_warps"}
+    for given in (names, {ours: theirs for theirs, ours in names.items()}):
+        assert kg.triton.rank(kg.Problem(64, 64, 64), "h200", [too_wide, fits], names=given) == [fits]

@@ -53,16 +53,20 @@ _MAY_BE_ZERO = ("num_stages", "GROUP_M", "matrix_instr_nonkdim")
 
 
 def checked_names(names: Mapping[str, str] | None) -> Names:
-    """A caller's mapping between our names and a kernel's, either way round. Where both are ours, the key is."""
+    """A caller's mapping between our names and a kernel's, either way round.
+
+    Where both could be ours, a setting's name comes before an argument's, and then the key before the value.
+    """
     if names is None:
         return ()
     if not isinstance(names, Mapping) or not all(isinstance(name, str) for pair in names.items() for name in pair):
         raise InputTypeError(f"names must be a mapping such as {{'BLOCK_M': 'ROWS'}}, not {names!r}.")
     pairs = []
     for first, second in names.items():
-        if not (ours := _meaning(first) or _meaning(second)):
+        readings = [(ours, theirs) for name, theirs in ((first, second), (second, first)) if (ours := _meaning(name))]
+        if not readings:
             raise unknown_name("name", first, _SPELLINGS)
-        pairs.append((ours, second if _meaning(first) else first))
+        pairs.append(min(readings, key=lambda reading: reading[0] not in _SETTINGS))
     return tuple(pairs)
 
 
