@@ -2,6 +2,7 @@
 
 import csv
 import json
+import sys
 
 import pytest
 import torch
@@ -185,3 +186,10 @@ def test_without_a_gpu_it_leaves_an_earlier_csv_alone(tmp_path, monkeypatch):
 def test_the_other_shapes_stay_out_of_the_suites_means():
     groups = [result.group for result in bench._of_shapes(["suite", "other", "1x4096x4096"], None)]
     assert [groups.count(group) for group in ("decode", "mid", "large", "other")] == [24, 12, 12, 13]
+
+
+def test_a_torch_that_does_not_load_is_named(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("raise ImportError('libcudnn.so is missing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torch")
+    assert "needs torch, which cannot be imported (libcudnn.so" in kirigemm("bench", SHAPES[0]).error(1)

@@ -80,6 +80,7 @@ def test_extreme_shapes_give_strict_json(command, shape):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
+        ("--dtpye fp8 8 8 8 --gpu h200", "--dtpye"),
         ("-1 8 8 --gpu h200", "m must not be negative"),
         (f"8 {2**40} 8 --gpu h200", "past the limit"),
         ("8 8 4k --gpu h200", "Invalid value for 'K'"),

@@ -1,6 +1,7 @@
 """The `kirigemm` command."""
 
 import io
+import re
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -13,14 +14,12 @@ from kirigemm.errors import InputError, KirigemmError
 
 # Typer exports this subclass alone, whether it uses the installed Click or a copy of its own.
 _UsageError: Any = typer.BadParameter.__base__
-# Lets "-5" through as a size, to be refused as one and not as an unknown option.
-_SIZES = {"ignore_unknown_options": True}
 
 _app = typer.Typer(
     add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
 )
-_app.command(context_settings=_SIZES)(choices.select)
-_app.command(context_settings=_SIZES)(choices.explain)
+_app.command()(choices.select)
+_app.command()(choices.explain)
 _app.command()(forecast.forecast)
 _app.command()(precompile.precompile)
 _app.command()(machine.gpus)
@@ -44,8 +43,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status: 2 for a wrong argument, 1 for any other failure."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's names may lie outside the terminal's encoding
+    group: Any = typer.main.get_command(_app)
+    # Lets "-5" through as a size, to be refused as one and not as an unknown option.
+    if any(re.fullmatch(r"-\d+", word) for word in (sys.argv[1:] if arguments is None else arguments)):
+        for name in ("select", "explain"):
+            group.commands[name].context_settings = {"ignore_unknown_options": True}
     try:
-        return int(typer.main.get_command(_app).main(arguments, "kirigemm", standalone_mode=False) or 0)
+        return int(group.main(arguments, "kirigemm", standalone_mode=False) or 0)
     except _UsageError as error:
         return _fail(error.format_message(), 2)
     except (KirigemmError, OSError) as error:

@@ -1,6 +1,6 @@
 """`kirigemm bench`."""
 
-import importlib.util
+import importlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -84,8 +84,11 @@ def bench(
 
 
 def require(package: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise UnavailableError(f"This needs {package}, which is not installed. Run `pip install {package}`.")
+    try:
+        importlib.import_module(package)
+    except ImportError as error:
+        advice = f"Run `pip install {package}`."
+        raise UnavailableError(f"This needs {package}, which cannot be imported ({error}). {advice}") from error
 
 
 def _of_workload(workload: Workload) -> list[Result]:
