@@ -245,3 +245,11 @@ def test_a_value_at_the_end_of_its_range_is_refused_or_priced(name, table):
             assert 0 < kg.select(kg.Problem(4096, 4096, 4096), kg.gpu(name, **changes)).latency_us < math.inf, changes
             priced += 1
     assert priced > len(ends) / 2
+
+
+@pytest.mark.parametrize(("field", "absent"), [("chiplets", 1), ("llc_bytes", 0)])
+def test_an_amd_profile_must_say_that_it_has_no_chiplets_or_last_cache(own, field, absent):
+    text = hardware.to_toml(kg.gpu("mi300x", **{field: absent}))
+    assert getattr(kg.gpu(own(text)), field) == absent
+    with pytest.raises(FormatError, match=f"{field} is missing"):
+        kg.gpu(own(re.sub(f"(?m)^{field} =.*", "", text)))

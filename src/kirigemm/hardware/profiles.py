@@ -27,6 +27,7 @@ _TILED_LENDERS = {"a10": "l40s", "rtx-5090": "l40s"} | dict.fromkeys(
     ("mi210", "rx-7900-xtx", "gfx1151", "gfx1201"), "mi300x"
 )
 _FITTED = {"constants": Constants, "tiled": TiledConstants}
+_ABSENT = {"chiplets": 1, "llc_bytes": 0}
 _LABELS = {"name", "title", "evidence", "arch", "origins"}  # which have no origin
 
 # As `spelling` leaves them. The long ones are what drivers report.
@@ -102,6 +103,12 @@ def typical_card(arch: str) -> str:
     return _architecture(arch)[0]
 
 
+def required_on(arch: str) -> tuple[str, ...]:
+    """Where the typical card has chiplets or a last-level cache, a profile must say whether this one does."""
+    typical = _built_in_fields(typical_card(nearest_architecture(arch)))
+    return (*REQUIRED, *(name for name, absent in _ABSENT.items() if typical.get(name, absent) != absent))
+
+
 def of_architecture(arch: str) -> list[Gpu]:
     """Its built-in profiles, the typical card first."""
     names = sorted(profile_names(), key=lambda name: name != typical_card(arch))
@@ -136,6 +143,7 @@ def changed(gpu: Gpu, changes: Mapping[str, Any], origin: str) -> Gpu:
 def assembled(fields: Mapping[str, Any], origin: str) -> Gpu:
     """The card of checked `fields`. Its architecture gives the rest, and that one's typical card the constants."""
     _checks.require(fields, REQUIRED)
+    _checks.require(fields, required_on(fields["arch"]))
     typical, shared = _architecture(nearest_architecture(fields["arch"]))
     base = {**shared, "origins": dict(shared["origins"]), "sm_count": 1, "cluster_capacity": (1,)}
     for name, lender in {"constants": _HOPPER, "tiled": _TILED_LENDERS.get(typical, typical)}.items():

@@ -24,7 +24,9 @@ def to_dict(gpu: Gpu) -> dict[str, Any]:
 def to_toml(gpu: Gpu) -> str:
     """A profile that reads back as `gpu`. It leaves out what a card of its architecture has anyway."""
     fields = to_dict(gpu)
-    required = {name: fields[name] for name in profiles.REQUIRED}
+    required = {name: fields[name] for name in profiles.required_on(gpu.arch)}
+    if gpu.llc_bytes:
+        required["llc_gb_per_s"] = gpu.llc_gb_per_s
     plain = to_dict(profiles.assembled({"name": "", "title": "", **required}, ""))
     own = {name: fields[name] for name in _checks.FIELDS if name in required or fields[name] != plain[name]}
     own.pop("origins", None)
