@@ -24,13 +24,13 @@ pytestmark = [
 USE_THE_PACKAGE = """
 import numpy as np
 import kirigemm as kg
-from kirigemm import hardware, jit
-from kirigemm.kernels import hopper
+from kirigemm import jit, steps
+from kirigemm.kernels.gemm import packed
 
-gpu, problem = hardware.profile("h200"), kg.Problem(16, 256, 256, sparse=True)
-layout = dict(x_stride=256, w_stride=256, out_strides=(256, 1), out_aligned=True)
-launch = hopper.launch(problem, kg.select(problem, gpu).config, gpu, **layout)
-assert jit.cubin(launch.source, "sm_90").startswith(b"\\x7fELF")
+for card, sparse in (("h200", True), ("a100", False)):
+    gpu = kg.gpu(card)
+    [source] = steps.build(packed(kg.Problem(16, 256, 256, sparse=sparse)), gpu).sources
+    assert jit.cubin(source, gpu.arch).startswith(b"\\x7fELF")
 
 w = kg.sparse.compress(kg.sparse.prune(np.ones((8, 64), np.float16)))
 assert (kg.linear(np.ones((2, 64), np.float16), w) == 32).all()

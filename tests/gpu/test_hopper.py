@@ -102,4 +102,4 @@ def test_a_kernel_that_starts_early_reads_the_weights_that_the_last_one_wrote():
 def test_compute_sanitizer_finds_nothing(tool, stride):
     for sparse in (False, True):
         cases.compile_menu(sparse, "bf16")
-    assert sanitizer.output_if_clean(tool, cases.__file__, stride).count("configs ran") == 2
+    assert sanitizer.output_if_clean(tool, cases, stride).count("configs ran") == 2

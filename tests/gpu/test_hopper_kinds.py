@@ -77,4 +77,4 @@ def test_every_config_without_a_split_gives_the_same_bits(sparse, dtype):
 
 @pytest.mark.parametrize(("tool", "stride"), [("memcheck", 7), ("synccheck", 7), ("racecheck", 101)])
 def test_compute_sanitizer_finds_nothing(tool, stride):
-    assert "configs ran" in sanitizer.output_if_clean(tool, hopper_kinds.__file__, stride)
+    assert "configs ran" in sanitizer.output_if_clean(tool, hopper_kinds, stride)

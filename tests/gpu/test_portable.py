@@ -1,13 +1,10 @@
 """Every tile of the portable kernel, forced, in every type: a rarely chosen one must be as right as a favourite."""
 
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support import sanitizer
 from support.portable_cases import KINDS, OUT_LAYOUTS, Case, every_config, fused_cases, problem_of
 
 import kirigemm as kg
@@ -111,17 +108,7 @@ def test_a_kernel_that_starts_early_reads_what_the_last_one_wrote():
 
 @pytest.mark.parametrize(("tool", "stride"), [("memcheck", 1), ("racecheck", 5)])  # racecheck takes a second a launch
 def test_compute_sanitizer_finds_nothing(tool, stride):
-    sanitizer = shutil.which("compute-sanitizer") or pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     for case, configs in on_gpu.sanitizer_sample():
         on_gpu.compile_all(case, configs, cards.present_gpu(0))
-    options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=kirigemm_", "--print-limit=10"]
     # Without torch's cache, each input ends where its allocation does.
-    run = subprocess.run(
-        [sanitizer, *options, sys.executable, "-m", on_gpu.__name__, str(stride)],
-        cwd=Path(on_gpu.__file__).parents[1],
-        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stdout[:6000] + run.stderr[-2000:]
-    assert "configs ran" in run.stdout
+    assert "configs ran" in sanitizer.output_if_clean(tool, on_gpu, stride, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
