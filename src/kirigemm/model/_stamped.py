@@ -1,0 +1,50 @@
+"""The container of a sweep's timings: gzipped CSV, under one line of JSON that says what was timed."""
+
+import contextlib
+import csv
+import dataclasses
+import gzip
+import io
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kirigemm.errors import FormatError
+
+
+class Format(NamedTuple):
+    name: str
+    version: int
+
+    def write(self, path: Path, record: Any, rows: Iterable[Sequence[object]]) -> None:
+        """The stamp is every field of the dataclass `record` but the last, which `rows` spell out under a header."""
+        stamp = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)[:-1]}
+        text = io.StringIO()
+        print("#", json.dumps({"format": self.name, "version": self.version, **stamp}), file=text)
+        csv.writer(text, lineterminator="\n").writerows(rows)
+        partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+        partial.write_bytes(gzip.compress(text.getvalue().encode(), mtime=0))
+        partial.replace(path)
+
+    @contextlib.contextmanager
+    def reading(self, path: Path) -> Iterator[tuple[dict[str, Any], Iterator[dict[str, str]]]]:
+        """The stamp and the rows. What goes wrong in making sense of them is the file's fault too."""
+        try:
+            with gzip.open(path, "rt", encoding="utf-8", newline="") as file:
+                stamp = json.loads(file.readline().removeprefix("#"))
+                said = (stamp.pop("format"), stamp.pop("version"))
+                if said != self:
+                    raise ValueError(f"it says it is {said[0]!r}, version {said[1]!r}")
+                yield stamp, csv.DictReader(file)
+        except (OSError, csv.Error, EOFError, ValueError, KeyError, TypeError, AttributeError, zlib.error) as error:
+            raise FormatError(f"Cannot read {path} as {self.name}, version {self.version}: {error}") from error
+
+
+def time_us(row: dict[str, str]) -> float:
+    if not 0 < (us := float(row["us"])) < math.inf:
+        raise ValueError(f"{row['us']} is not a positive time")
+    return us
