@@ -53,6 +53,7 @@ def choices_that_are_nvidias():
     for kind, dense, pruned in [
         ("bf16", [np.nan, 1, 2, 3, 3, 2, np.nan, 1], [np.nan, 1, 0, 0, 3, 2, 0, 0]),
         ("int8", [1, 2, 3, -128, 1, 1, 2, 1], [0, 2, 3, 0, 1, 0, 2, 0]),
+        ("e5m2", [-2.5, -0.25, 448, np.inf, -np.inf, 1, np.nan, 2], [0, 0, 448, np.inf, -np.inf, 0, 0, 2]),
         ("fp32", [1, 1, 2, 1, np.nan, 1, 2, np.nan], [0, 1, 2, 0, 0, 1, 0, np.nan]),
     ]:
         with Program(cusparselt, Case(m=1, k=8, types=(kind,) * 4, second_form=True)) as program:

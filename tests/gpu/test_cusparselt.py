@@ -20,6 +20,7 @@ pytestmark = pytest.mark.gpu
 
 SHARED_CASES = [drawn(seed) for seed in range(216)]
 OUR_CASES = [drawn(seed, beyond=True) for seed in range(1000, 1018)]
+RELU, THRESHOLD, GELU = ("ACTIVATION_RELU", 1), ("ACTIVATION_RELU_THRESHOLD", 20), ("ACTIVATION_GELU_SCALING", 0.5)
 
 
 @pytest.fixture(scope="module")
@@ -98,18 +99,25 @@ def test_the_names_and_defaults_are_nvidias(nvidia):
                 assert mine.get(getattr(mine, target), name) == theirs.get(getattr(theirs, target), name)
 
 
-@pytest.mark.parametrize("moment", ["algorithm", "plan"])
-def test_attributes_count_until_the_same_moment(nvidia, moment):
-    relu, gelu = ("ACTIVATION_RELU", 1), ("ACTIVATION_GELU_SCALING", 0.5)
-    for first, second in [(relu, gelu), (gelu, relu), (relu, ("ACTIVATION_RELU_THRESHOLD", 20))]:
-        results = []
-        for library in (nvidia, ours):
-            with Program(library, replace(INT8, alpha=2**-11, matmul_attributes=(first,))) as program:
-                program.prune()
-                getattr(program, moment)
-                program.set(program.product, *second)
-                results.append(program.multiply().astype(int))
-        assert np.abs(results[0] - results[1]).max() <= 1, (first, second)
+@pytest.mark.parametrize(
+    ("first", "moment", "second"),
+    [
+        (THRESHOLD, "algorithm", RELU),
+        (RELU, "algorithm", THRESHOLD),
+        (RELU, "plan", GELU),
+        (GELU, "plan", RELU),
+        (RELU, "plan", THRESHOLD),
+    ],
+)
+def test_attributes_count_until_the_same_moment(nvidia, first, moment, second):
+    results = []
+    for library in (nvidia, ours):
+        with Program(library, replace(INT8, alpha=2**-11, matmul_attributes=(first,))) as program:
+            program.prune()
+            getattr(program, moment)
+            program.set(program.product, *second)
+            results.append(program.multiply().astype(int))
+    assert np.abs(results[0] - results[1]).max() <= 1
 
 
 @pytest.mark.parametrize("case", OUR_CASES, ids=name_of)

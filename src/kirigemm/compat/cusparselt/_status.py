@@ -34,7 +34,8 @@ _NAME_BY_ERROR = {
     errors.KirigemmError: "INTERNAL_ERROR",
 }
 # Nothing is mapped below this, so such a number is a null pointer, or a value that was given in place of its address.
-FIRST_ADDRESS = 4096
+_FIRST_ADDRESS = 4096
+_PLAIN = frozenset([int])
 
 
 class cuSPARSELtError(Exception):
@@ -61,7 +62,7 @@ def translated(error: errors.KirigemmError) -> cuSPARSELtError:
 
 
 def check_address(name: str, address: int, alignment_bytes: int = 1) -> int:
-    if not FIRST_ADDRESS <= address < 2**63:
+    if not _FIRST_ADDRESS <= address < 2**63:
         raise invalid(f"{name} must be an address, but is {address or 'null'}.")
     if address % alignment_bytes:
         raise invalid(f"{name} must be a multiple of {alignment_bytes} bytes, but is {address:#x}.")
@@ -75,8 +76,10 @@ def entry(function: Function) -> Function:
     def call(*arguments: Any, **keywords: Any) -> Any:
         if keywords:
             keywords = {name: int(value) for name, value in keywords.items()}
+        if not _PLAIN.issuperset(map(type, arguments)):  # looking is quicker than converting
+            arguments = tuple(map(int, arguments))
         try:
-            return function(*map(int, arguments), **keywords)
+            return function(*arguments, **keywords)
         except errors.KirigemmError as error:
             raise translated(error) from error
 

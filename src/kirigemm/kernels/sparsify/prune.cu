@@ -8,10 +8,13 @@ constexpr int RUN = 8;
 constexpr bool IN_PAIRS = sizeof(Weight::Bits) == 4;
 constexpr bool RANKS_ARE_SHORT = (HAS_SCORES ? sizeof(Score::Bits) : sizeof(Weight::Bits)) <= 2;
 
+// cuSPARSELt narrows a magnitude back to its element's type, where that of int8 wraps round and that of e5m2 saturates.
 template <class Type>
-constexpr bool IS_INT8 = false;
-template <>
-constexpr bool IS_INT8<int8> = true;
+INLINE float narrowed(float magnitude, Type) {
+    return magnitude;
+}
+INLINE float narrowed(float magnitude, int8) { return magnitude == 128 ? -128 : magnitude; }
+INLINE float narrowed(float magnitude, float8_e5m2) { return isinf(magnitude) ? 57344 : magnitude; }
 
 template <class Type>
 using Band = Patch<typename Type::Bits, 4, RUN>;
@@ -117,9 +120,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     const auto weight_at = [&](int row, int column) { return Weight::to_float(band.runs[row][column]); };
     const auto rank_at = [&](int row, int column) {
         if (HAS_SCORES) return Score::to_float(score_band.runs[row][column]);
-        const float rank = fabsf(weight_at(row, column));
-        if (!LIKE_CUSPARSELT) return rank;
-        if (IS_INT8<Weight>) return rank == 128 ? -rank : rank;  // there, the magnitude of -128 wraps round
+        if (!LIKE_CUSPARSELT) return fabsf(weight_at(row, column));
+        const float rank = narrowed(fabsf(weight_at(row, column)), Weight{});
         return IN_TILES && !IN_PAIRS ? fminf(rank, __uint_as_float(0x7f800000)) : rank;  // the search takes no NaN
     };
 
