@@ -61,7 +61,9 @@ def _depths(tile: Tile, gpu: Gpu) -> Iterator[int]:
     """The deepest ring for a CTA alone on its SM, and for one of a pair."""
     # The longer a step takes to multiply, the fewer it takes to cover a copy's latency.
     most = (8 if tile.m * tile.n < 128 * 64 else 4) if tile.tensor_cores else (4 if tile.m < 32 else 3)
-    for ctas in range(1, tile.ctas_per_sm + 1):
+    # On an H200, a pair of these is slower than the one 128x256 tile that fills the SM as well and copies less.
+    alone = gpu.arch == "sm_90" and tile.kind.x.bits == 16 and not tile.kind.sparse and (tile.m, tile.n) == (128, 128)
+    for ctas in (1,) if alone else range(1, tile.ctas_per_sm + 1):
         stages = tile.max_stages(min(gpu.smem_per_sm_bytes // ctas - gpu.smem_reserved_bytes, gpu.smem_per_cta_bytes))
         if stages >= 2:
             yield min(stages, most)
