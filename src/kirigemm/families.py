@@ -34,7 +34,7 @@ class Family(Protocol):
         """The configs that keep to `limits`. Hopper has a model of its own instead."""
 
     def launch(self, gemm: "Gemm", config: Any, gpu: Gpu) -> Any:
-        """A `Launch`, or a callable that takes a stream and the addresses."""
+        """A `Launch`; or the launches that run in turn, and the bytes of workspace that they need."""
 
 
 def named(name: str) -> Family:

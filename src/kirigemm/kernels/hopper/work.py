@@ -58,7 +58,7 @@ class Work:
         self.w_element_bytes = self.candidates[0].w_element_bytes
         self.outputs = np.minimum(tile_m, m) * tile_n  # of a tile
         self.x_bytes = kind.x.size_bytes * np.minimum(tile_m, m) * self.step_k  # into one SM in a step
-        # TMA takes as long over a short line of a transposed x as over a whole one, and longer if it is cut short.
+        # In a step: the lines of a transposed x that are under 128 bytes, and those that its edge cuts short.
         box_rows = np.where(self.swap, np.minimum(tile_m, SLAB_ROWS), SLAB_ROWS)
         self.short_lines = (not kind.x_is_k_major) * (box_rows < SLAB_ROWS) * self.step_k
         self.cut_lines = (not kind.x_is_k_major) * (m < box_rows) * self.step_k
