@@ -44,6 +44,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/python/native.cpp
+  native/python/cusparselt.cpp
   native/python/devices.cpp
   native/python/dlpack.cpp
   native/python/launcher.cpp

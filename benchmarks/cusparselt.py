@@ -53,18 +53,19 @@ def device_us(m: int, pruned: torch.Tensor) -> dict[str, float]:
         return timing.compare(contenders, timing.MAX_CALLS, kg.select(kg.Problem(m, n, k, sparse=True)).latency_us)
 
 
-def host_us(repeated: bool) -> dict[str, float]:
-    """Of one `matmul` call, with its arguments ready. Unless they are `repeated`, one is new at each call."""
+def host_us() -> dict[str, float]:
+    """Of one `matmul` call, with its arguments ready. Alpha and the dense operand have a new address at each call."""
     m, n, k = HOST_SHAPE
     x, pruned = random(m, k), kg.sparse.prune(random(n, k) * k**-0.5)
-    alphas = torch.ones(HOST_TURNS, CALLS_PER_TURN)
+    alphas, inputs = torch.ones(HOST_TURNS, CALLS_PER_TURN), x.repeat(HOST_TURNS, CALLS_PER_TURN, 1, 1)
     times: dict[str, list[float]] = {name: [] for name in LIBRARIES}
     with contextlib.ExitStack() as resources:
         made = prepared(resources, x, pruned)
-        for turn in alphas:
+        for turn in range(HOST_TURNS):
             for name, (plan, compressed) in made.items():
-                matmul, (handle, record, alpha, *rest) = LIBRARIES[name].matmul, plan.arguments(x, compressed)
-                calls = [(handle, record, alpha if repeated else cell.data_ptr(), *rest) for cell in turn]
+                matmul, (handle, record, _, a, _, *rest) = LIBRARIES[name].matmul, plan.arguments(x, compressed)
+                pairs = zip(alphas[turn], inputs[turn], strict=True)
+                calls = [(handle, record, alpha.data_ptr(), a, b.data_ptr(), *rest) for alpha, b in pairs]
                 torch.cuda.synchronize()
                 start = time.perf_counter()
                 for arguments in calls:
@@ -80,9 +81,8 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
     print(f"bf16 on {torch.cuda.get_device_name()}, against cuSPARSELt {version(nvidia)}")
-    for words, repeated in (("a repeated call", True), ("a call with a new address", False)):
-        us = host_us(repeated)
-        print(f"Host time of {words}: {us['ours']:.1f} us, {us['ours'] / us['nvidia']:.2f} of {us['nvidia']:.1f} us")
+    us = host_us()
+    print(f"Host time of a call: {us['ours']:.1f} us, {us['ours'] / us['nvidia']:.2f} of {us['nvidia']:.1f} us")
     speedups: dict[str, list[float]] = {}
     for n, k in () if options.host_only else suite.WEIGHTS:
         pruned = kg.sparse.prune(random(n, k) * k**-0.5)

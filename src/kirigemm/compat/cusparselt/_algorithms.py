@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kirigemm.compat.cusparselt import _repeats
+from kirigemm.compat.cusparselt import _warm
 from kirigemm.compat.cusparselt._attributes import OF_ALGORITHM, field
 from kirigemm.compat.cusparselt._enums import MatmulAlg, MatmulAlgAttribute, SplitKMode, member
 from kirigemm.compat.cusparselt._handles import Registry, handles
@@ -43,7 +43,7 @@ class Selection:
 
     def change(self, algorithm: Algorithm) -> None:
         self.algorithm = algorithm
-        _repeats.forget()
+        _warm.forget()
 
 
 selections: Registry[Selection] = Registry("algorithm selection")

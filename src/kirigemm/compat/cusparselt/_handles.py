@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple, NoReturn, TypeVar
 
 from kirigemm import runtime
-from kirigemm.compat.cusparselt import _repeats
+from kirigemm.compat.cusparselt import _warm
 from kirigemm.compat.cusparselt._enums import LibraryPropertyType, member
 from kirigemm.compat.cusparselt._status import entry, failure, invalid
 from kirigemm.errors import UnavailableError
@@ -65,7 +65,7 @@ def init() -> int:
 def destroy(handle_ptr: int) -> None:
     """Ends a handle. The objects that were made with it live on."""
     handles.destroy(handle_ptr)
-    _repeats.forget()
+    _warm.forget()
 
 
 @entry

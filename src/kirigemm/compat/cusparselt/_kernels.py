@@ -3,10 +3,9 @@
 import enum
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
-from kirigemm import cards, selection, steps
+from kirigemm import _native, cards, selection, steps
 from kirigemm.activation import Activation
 from kirigemm.bind import bind_steps
 from kirigemm.compat.cusparselt._algorithms import Algorithm
@@ -24,7 +23,10 @@ _MAX_REMEMBERED = 1024  # so that a program which makes a plan for every call fi
 
 
 class Scaling(enum.IntEnum):
-    """What a call's alpha and beta ask of the epilogue. The less they ask, the quicker the kernel."""
+    """What a call's alpha and beta ask of the epilogue. The less they ask, the quicker the kernel.
+
+    native/python/cusparselt.cpp has the same values.
+    """
 
     NONE = 0
     ALPHA = 1
@@ -67,7 +69,7 @@ def planned(recipe: Recipe) -> steps.Steps:
 
 
 @functools.lru_cache(_MAX_REMEMBERED)
-def bound(recipe: Recipe) -> Callable[..., object]:
+def bound(recipe: Recipe) -> _native.Sequence:
     """Takes a stream, the addresses in the order of `Slot`, and the workspace."""
     return bind_steps(planned(recipe), recipe.handle.device)
 

@@ -1,22 +1,29 @@
 """The calls that multiply."""
 
-import functools
 from ctypes import c_float, c_size_t
-from typing import Any
+from typing import NamedTuple
 
-from kirigemm.compat.cusparselt import _repeats, _search
+from kirigemm._native import Sequence, WarmMatmul, run_warm_matmul
+from kirigemm.compat.cusparselt import _search, _warm
 from kirigemm.compat.cusparselt._enums import MatmulDescAttribute
 from kirigemm.compat.cusparselt._handles import handles
-from kirigemm.compat.cusparselt._kernels import Scaling
-from kirigemm.compat.cusparselt._plans import Plan, plans
-from kirigemm.compat.cusparselt._repeats import Call
+from kirigemm.compat.cusparselt._kernels import Recipe, Scaling, bound, planned
+from kirigemm.compat.cusparselt._plans import plans
 from kirigemm.compat.cusparselt._status import check_address, entry, invalid, translated
 from kirigemm.errors import KirigemmError
-from kirigemm.kernels.gemm import ALIGNMENT_BYTES, scalars
+from kirigemm.kernels.gemm import ALIGNMENT_BYTES, Slot, scalars
+from kirigemm.steps import SCRATCH
 
-# Cells for what a call does not have in host memory.
-_ONE, _ZERO, _DEFAULT_STREAM = c_float(1), c_float(0), c_size_t(0)
-_UNSCALED, _SCALED, _ADDS_C = Scaling  # members are slow to look up
+_NO_SLOT = -1
+
+
+class _Call(NamedTuple):
+    """One that has passed every check."""
+
+    recipe: Recipe
+    sequence: Sequence
+    stream: int
+    addresses: tuple[int, ...]  # in the order of `Slot`, and then the workspace
 
 
 def matmul(
@@ -38,13 +45,8 @@ def matmul(
     """
     arguments = handle, plan, alpha, d_a, d_b, beta, d_c, d_d, workspace, streams, num_streams
     try:
-        call = _repeats.calls.get(arguments)
-    except TypeError:  # an integer of a kind that has no hash
-        call = None
-    if call is None or call.alpha_cell.value != call.alpha or call.beta_cell.value != call.beta:
-        _, _, call = _prepared(*arguments)
-    try:
-        call.run(call.stream_cell.value, *call.addresses)
+        if not run_warm_matmul(_warm.table, arguments):
+            _cold_matmul(*arguments)
     except KirigemmError as error:
         raise translated(error) from error
 
@@ -64,48 +66,60 @@ def matmul_search(
     num_streams: int,
 ) -> None:
     """Times the model's best few configs, waits, and sets `CONFIG_ID` to the fastest. It writes D many times."""
-    found, scaling, call = _prepared(handle, plan, alpha, d_a, d_b, beta, d_c, d_d, workspace, streams, num_streams)
-    found.selection.change(_search.fastest(found.recipe(scaling), call.stream_cell.value, call.addresses))
+    call = _checked(handle, plan, alpha, d_a, d_b, beta, d_c, d_d, workspace, streams, num_streams)
+    plans[plan].selection.change(_search.fastest(call.recipe, call.stream, call.addresses))
 
 
 @entry
-def _prepared(*arguments: int) -> tuple[Plan, Scaling, Call]:
+def _cold_matmul(handle: int, plan: int, *others: int) -> None:
+    recipe, sequence, stream, addresses = _checked(handle, plan, *others)
+    sequence(stream, *addresses)
+    warm = _warm.table.setdefault((handle, plan), WarmMatmul(_slots(recipe), addresses[Slot.BIAS]))
+    warm.learn(recipe.scaling, sequence, planned(recipe).scratch_bytes > 0)
+
+
+def _checked(*arguments: int) -> _Call:
     handle, plan, alpha, d_a, d_b, beta, d_c, d_d, workspace, streams, num_streams = arguments
     found = plans[plan]
-    recipe = found.made
-    if handles[handle] != recipe.handle:
+    terms = found.made.terms
+    if handles[handle] != found.made.handle:
         raise invalid("The plan was made for another device than this handle's.")
-    check_address("d_a", d_a, ALIGNMENT_BYTES)
-    check_address("d_b", d_b, ALIGNMENT_BYTES)
-    check_address("d_c", d_c, ALIGNMENT_BYTES)
-    check_address("d_d", d_d, ALIGNMENT_BYTES)
+    for name, address in (("d_a", d_a), ("d_b", d_b), ("d_c", d_c), ("d_d", d_d)):
+        check_address(name, address, ALIGNMENT_BYTES)
     if num_streams < 0:
         raise invalid(f"num_streams must not be negative, but is {num_streams}.")
-    stream_cell = _cell(c_size_t, "streams", streams) if num_streams else _DEFAULT_STREAM
-    bias = found.product.others[MatmulDescAttribute.BIAS_POINTER] if recipe.biased else 0
-    if recipe.biased:
-        check_address("This plan's BIAS_POINTER", bias, recipe.operands.bias_dtype.size_bytes)
+    stream = c_size_t.from_address(check_address("streams", streams)).value if num_streams else 0
+    bias = 0
+    if found.made.biased:
+        bias = found.product.others[MatmulDescAttribute.BIAS_POINTER]
+        check_address("This plan's BIAS_POINTER", bias, found.made.operands.bias_dtype.size_bytes)
 
-    if recipe.terms.alpha_vector_scaling:
-        alpha_cell, beta_cell = _ONE, _ONE if recipe.terms.beta_vector_scaling else _ZERO
-        alphas, betas = check_address("alpha", alpha, 4), check_address("beta", beta, 4) if beta_cell is _ONE else 0
+    if terms.alpha_vector_scaling:
+        check_address("alpha", alpha, 4)
+        if terms.beta_vector_scaling:
+            check_address("beta", beta, 4)
+        factors = 1.0, float(bool(terms.beta_vector_scaling))
     else:
-        alpha_cell, beta_cell = _cell(c_float, "alpha", alpha), _cell(c_float, "beta", beta)
-        alphas = betas = 0
-    alpha_value, beta_value = alpha_cell.value, beta_cell.value
-    scaling = _ADDS_C if beta_value else _UNSCALED if alpha_value == 1 else _SCALED
-
-    run, needs_workspace = found.launches(scaling)
-    scratch = check_address("This plan's workspace", workspace, ALIGNMENT_BYTES) if needs_workspace else 0
-    x, w = (d_b, d_a) if recipe.operands.a.structured else (d_a, d_b)
-    word = 0 if scaling is _UNSCALED else scalars(alpha_value, beta_value)
-    addresses = x, w, d_d, word, 0, 0, alphas, bias, betas, d_c, scratch  # as in `Slot`
-    call = Call(alpha_cell, alpha_value, beta_cell, beta_value, stream_cell, run, addresses)
-    _repeats.remember(arguments, call)
-    return found, scaling, call
+        factors = _host_float("alpha", alpha), _host_float("beta", beta)
+    recipe = found.recipe(Scaling.ALPHA_AND_BETA if factors[1] else Scaling.NONE if factors[0] == 1 else Scaling.ALPHA)
+    sequence = bound(recipe)
+    if planned(recipe).scratch_bytes:
+        check_address("This plan's workspace", workspace, ALIGNMENT_BYTES)
+    else:
+        workspace = 0
+    values = (handle, plan, alpha, d_a, d_b, beta, d_c, d_d, workspace, streams, num_streams, scalars(*factors), bias)
+    by_slot = dict(zip(_slots(recipe), values, strict=True))
+    return _Call(recipe, sequence, stream, tuple(by_slot.get(slot, 0) for slot in (*Slot, SCRATCH)))
 
 
-@functools.lru_cache(256)
-def _cell(kind: Any, name: str, address: int) -> Any:
-    """A view of host memory. It holds only the address, so it serves whatever lies there at a later call."""
-    return kind.from_address(check_address(name, address))
+def _slots(recipe: Recipe) -> list[int]:
+    """Where the launches take each argument of `matmul`, then the scalars, and then the bias."""
+    a, b = (Slot.W, Slot.X) if recipe.operands.a.structured else (Slot.X, Slot.W)
+    alpha = Slot.ALPHA if recipe.terms.alpha_vector_scaling else _NO_SLOT
+    beta = Slot.BETA if recipe.terms.beta_vector_scaling else _NO_SLOT
+    neither = _NO_SLOT, _NO_SLOT
+    return [*neither, alpha, a, b, beta, Slot.C, Slot.OUT, SCRATCH, *neither, Slot.SCALARS, Slot.BIAS]
+
+
+def _host_float(name: str, address: int) -> float:
+    return c_float.from_address(check_address(name, address)).value

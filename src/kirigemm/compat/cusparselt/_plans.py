@@ -1,14 +1,13 @@
 """Plans."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from kirigemm import settings
-from kirigemm.compat.cusparselt import _repeats
-from kirigemm.compat.cusparselt._algorithms import Algorithm, Selection, selections
+from kirigemm.compat.cusparselt import _warm
+from kirigemm.compat.cusparselt._algorithms import Selection, selections
 from kirigemm.compat.cusparselt._enums import MatmulDescAttribute
 from kirigemm.compat.cusparselt._handles import Registry, handles
-from kirigemm.compat.cusparselt._kernels import Recipe, Scaling, bound, planned
+from kirigemm.compat.cusparselt._kernels import Recipe, Scaling, planned
 from kirigemm.compat.cusparselt._products import Product, check_agreement, products
 from kirigemm.compat.cusparselt._status import entry, invalid
 
@@ -23,18 +22,9 @@ class Plan:
     made: Recipe
     product: Product
     selection: Selection
-    # For the algorithm last seen, the launches and whether they need the workspace. A recipe is slow to hash.
-    ready: dict[Scaling, tuple[Algorithm, Callable[..., object], bool]] = field(default_factory=dict)
 
     def recipe(self, scaling: Scaling) -> Recipe:
         return self.made._replace(algorithm=self.selection.algorithm, scaling=scaling)
-
-    def launches(self, scaling: Scaling) -> tuple[Callable[..., object], bool]:
-        ready = self.ready.get(scaling)
-        if ready is None or ready[0] is not self.selection.algorithm:
-            recipe = self.recipe(scaling)
-            ready = self.ready[scaling] = recipe.algorithm, bound(recipe), planned(recipe).scratch_bytes > 0
-        return ready[1:]
 
 
 plans: Registry[Plan] = Registry("plan")
@@ -60,7 +50,7 @@ def matmul_plan_init(handle: int, matmul_descr: int, alg_selection: int) -> int:
 def matmul_plan_destroy(plan_ptr: int) -> None:
     """Ends a plan. Work that it has queued, or that a graph has captured, is not affected."""
     plans.destroy(plan_ptr)
-    _repeats.forget()
+    _warm.forget()
 
 
 @entry

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kirigemm.compat.cusparselt import _repeats
+from kirigemm.compat.cusparselt import _warm
 from kirigemm.compat.cusparselt._attributes import OF_PRODUCT, field
 from kirigemm.compat.cusparselt._enums import ComputeType, MatmulDescAttribute, MatmulMatrixScale, Operation, member
 from kirigemm.compat.cusparselt._handles import Registry, handles
@@ -105,7 +105,7 @@ def matmul_desc_set_attribute(handle: int, matmul_descr: int, matmul_attribute: 
         if mode not in (MatmulMatrixScale.NONE, MatmulMatrixScale.SCALAR_32F):
             raise unsupported(f"{mode.name} is one of Blackwell's block scales, which kirigemm does not run.")
     product.others[attribute] = cell.value
-    _repeats.forget()
+    _warm.forget()
 
 
 @entry

@@ -1,0 +1,8 @@
+"""The short way for a `matmul` on a plan that has multiplied before: one native call, which declines what is unusual."""
+
+from kirigemm import _native
+
+table: dict[tuple[int, int], _native.WarmMatmul] = {}  # by the handle and the plan
+
+# For whoever destroys an object, or changes what a plan follows.
+forget = table.clear
