@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from kirigemm import families, multiply
+from kirigemm import families, multiply, warm
 from kirigemm.activation import Activation
 from kirigemm.call import Call
 from kirigemm.dtypes import as_dtype
@@ -19,6 +19,7 @@ from kirigemm.errors import InputError
 from kirigemm.sparse import SparseMatrix
 
 STAND_INS = (FakeTensor, FunctionalTensor)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Arguments(NamedTuple):
@@ -82,26 +83,27 @@ def to_dense(matrix: SparseMatrix) -> Tensor:
     return dense.t() if matrix.transposed else dense
 
 
+def is_traced() -> bool:
+    return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_recorded(tensors: Sequence[Tensor]) -> bool:
     """Whether only the operator will do: a tracer is at work, or a tensor has no values."""
-    if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
-        return True
-    return any(type(tensor) in STAND_INS or tensor.is_meta for tensor in tensors)
+    return is_traced() or any(type(tensor) in STAND_INS or tensor.is_meta for tensor in tensors)
 
 
 def run(call: Call) -> Any:
     """Launches it. Whatever autocast had to do is done."""
-    # torch.compile would otherwise try to compile every function that a cold call runs, the model's included.
-    return _hidden_run(call) if "torch._dynamo" in sys.modules else _run(call)
-
-
-def _run(call: Call) -> Any:
     with torch._C._DisableAutocast():  # under which the warm way would decline
-        return multiply.multiply(call)
+        y = None if torch.compiler.is_dynamo_compiling() else warm.run(warm.plans, call)
+        if y is None:
+            # torch.compile would otherwise try to compile every function that a cold call runs.
+            y = _hidden_multiply(call) if "torch._dynamo" in sys.modules else multiply.multiply(call)
+    return y
 
 
 # Unlike torch.compiler.disable, this imports nothing until it is called.
-_hidden_run = torch._compile._disable_dynamo(_run)
+_hidden_multiply = torch._compile._disable_dynamo(multiply.multiply)
 
 
 def _multiply(*values: Any) -> Any:

@@ -4,9 +4,11 @@ The forward pass stays one fused kernel and keeps nothing of its own, so whateve
 computed again. All of this is itself differentiable.
 """
 
+import contextlib
 import functools
 import math
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -61,14 +63,20 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.operand_ranks = [len(operand.shape) for operand in given.operands()]
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+@contextlib.contextmanager
+def as_in_forward(in_force: settings.Settings) -> Iterator[None]:
     """Under the forward call's options, which autograd's own threads would not see, and without autocast."""
-    token = settings.scoped.set(ctx.settings)
+    token = settings.scoped.set(in_force)
     try:
         with torch._C._DisableAutocast():
-            found = _gradients(ctx, gradient)
+            yield
     finally:
         settings.scoped.reset(token)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    with as_in_forward(ctx.settings):
+        found = _gradients(ctx, gradient)
     return tuple(found.get(name) for name in Arguments._fields)  # autograd casts each to its tensor's type
 
 

@@ -17,19 +17,22 @@ from kirigemm.activation import NAMES, Activation
 from kirigemm.call import ARRAYS, Call
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError
 from kirigemm.operands import result_dtype
-from kirigemm.operators.definitions import STAND_INS, Arguments, is_recorded, run
+from kirigemm.operators import layers
+from kirigemm.operators.definitions import FLOATS, STAND_INS, Arguments, is_recorded, is_traced, run
 from kirigemm.operators.gradients import differentiable
 from kirigemm.problem import _flag
 from kirigemm.sparse import SparseMatrix
 from kirigemm.terms import read_activation
 
 _FLOATS_BY_NAME = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_FLOATS = tuple(_FLOATS_BY_NAME.values())
 _TAKEN = (Tensor, torch.nn.Parameter, *STAND_INS)
 
 
 def multiply(call: Call) -> Any:
-    call = _autocast(call)
+    if torch._C._is_any_autocast_enabled():
+        call = _autocast(call)
+    if not is_traced() and not _is_transformed() and forward_ad._current_level < 0 and layers.is_layer(call):
+        return layers.multiply(call, multiply)
     given = (_held(call.a), _held(call.b), *call[2 : len(ARRAYS)])
     tensors = [value for value in given if value is not None and isinstance(value, Tensor)]
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -48,7 +51,7 @@ def multiply(call: Call) -> Any:
 
 def autocast_type(tensor: Tensor) -> torch.dtype | None:
     """What autocast would make of the tensor, if it is on for its device and applies to its type."""
-    if not torch._C._is_any_autocast_enabled() or tensor.dtype not in _FLOATS or not (tensor.is_cuda or tensor.is_cpu):
+    if not torch._C._is_any_autocast_enabled() or tensor.dtype not in FLOATS or not (tensor.is_cuda or tensor.is_cpu):
         return None
     kind = "cuda" if tensor.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -65,13 +68,15 @@ def _autocast(call: Call) -> Call:
     dtype = autocast_type(dense) if call.out is None and isinstance(dense, Tensor) else None
     if dtype is None:
         return call
-    if isinstance(other, Tensor) and other.dtype in _FLOATS:
+    if isinstance(other, Tensor) and other.dtype in FLOATS:
         a, b = _cast(a, dtype), _cast(b, dtype)
     elif isinstance(other, SparseMatrix) and other.dtype in _FLOATS_BY_NAME:
         dense = _cast(dense, _FLOATS_BY_NAME[other.dtype])
         a, b = (other, dense) if isinstance(a, SparseMatrix) else (dense, other)
     else:
         return call
+    if a is call.a and b is call.b and dense.dtype is dtype:
+        return call  # whose result has that type as it is
     return call._replace(a=a, b=b, out_dtype=dtype if call.out_dtype is None else call.out_dtype)
 
 
@@ -82,11 +87,15 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
+def _is_transformed() -> bool:
+    return bool(torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
+
+
 def _operator_takes(tensors: list[Tensor]) -> bool:
     if not all(type(t) in _TAKEN and t.layout is torch.strided and not t.is_nested for t in tensors):
         return False
     # It has no rule for torch.func or for forward mode, and would drop a tangent without a word.
-    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+    if _is_transformed():
         return False
     unpack: Any = forward_ad.unpack_dual
     return forward_ad._current_level < 0 or all(unpack(tensor).tangent is None for tensor in tensors)
@@ -153,7 +162,7 @@ def _check_differentiable(call: Call, out_dtype: torch.dtype) -> None:
     cure = "Call it under torch.no_grad(), or detach its arguments."
     if call.out is not None:
         raise UnsupportedError(f"An argument requires grad, but a call with out cannot be differentiated. {cure}")
-    if out_dtype not in _FLOATS:
+    if out_dtype not in FLOATS:
         raise UnsupportedError(f"An argument requires grad, but a {out_dtype} result cannot be differentiated. {cure}")
     for name, value in zip(ARRAYS, call, strict=False):
         if isinstance(value, Tensor) and value.requires_grad and value.is_floating_point() and value.itemsize == 1:
