@@ -172,6 +172,8 @@ def warm_calls_launch_what_cold_ones_do(x, w):
 
     with torch.inference_mode(), only_warm():
         assert kg.linear(x, torch.nn.Parameter(w), out=x.new_empty(15, 40)).is_inference()
+    with torch.autocast("cpu", x.dtype), only_warm():
+        assert kg.linear(x, torch.nn.Parameter(w)).requires_grad
 
 
 def warm_calls_refuse_what_cold_ones_do(x, w):

@@ -1,13 +1,14 @@
 """Whole programs over the fake driver. The reference multiplies as the launches ask, and the rest is kernel source."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import pretend_device
 from support.cuda_on_host import HostCompiler
-from support.cusparselt_cases import assert_right, drawn
+from support.cusparselt_cases import assert_right, cold_and_warm, drawn
 from support.cusparselt_client import STRIP, TILE, Case, Program, context, on_device
 from support.fake_gpu import FakeGpu, calls_so_far
 
@@ -33,7 +34,7 @@ def drawn_products():
             (matrices if case.ops[case.sparse == "b"] == (case.sparse == "b") else matrices.swapaxes(1, 2))[
                 ..., ::2
             ] = 0
-            assert_right(case, program.values, program.multiply())
+            assert_right(case, program.values, cold_and_warm(program))
 
 
 def pruning():
@@ -100,6 +101,29 @@ def repeated_calls():
         arguments["handle"] = cusparselt.init()
 
 
+def mistakes_on_a_warm_plan():
+    case = Case(k=101, beta=1.0, vectors=("alpha", "beta"))  # the odd k needs the workspace
+    for program in (Program(cusparselt, case), Program(cusparselt, replace(case, vectors=()))):
+        program.multiply()
+        earlier, right = len(calls_so_far("cuLaunchKernelEx", "cuLaunchKernel")), program.arguments()
+        on_the_device = ("d_a", "d_b", "d_c", "d_d", "workspace", *program.case.vectors)
+        for changes in (
+            *(
+                {name: value}
+                for name in (*on_the_device, "alpha", "beta", "handle", "plan")
+                for value in (0, -16, 2**70)
+            ),
+            *({name: right[name] + 2} for name in on_the_device),
+            {"num_streams": -1},
+            {"num_streams": 1},
+            {"alpha": 1.0},
+        ):
+            with pytest.raises(cusparselt.cuSPARSELtError, match=r"\(3\)"):
+                cusparselt.matmul(**right | changes)
+        assert len(calls_so_far("cuLaunchKernelEx", "cuLaunchKernel")) == earlier
+        cusparselt.matmul(*map(np.intp, right.values()))
+
+
 def streams_and_a_search():
     with Program(cusparselt) as program:
         stream = runtime.Stream(context())
@@ -107,15 +131,19 @@ def streams_and_a_search():
         program.set(program.algorithm, "SEARCH_ITERATIONS", 2)
         earlier = len(calls_so_far("cuLaunchKernelEx", "cuLaunchKernel"))
         program.multiply("matmul_search")
-        program.multiply()
+        cold_and_warm(program)
         launches = calls_so_far("cuLaunchKernelEx", "cuLaunchKernel")[earlier:]
-        assert [launch["stream"] for launch in launches] == [stream.handle] * (4 * 3 * (1 + 2) + 1)
+        assert [launch["stream"] for launch in launches] == [stream.handle] * (4 * 3 * (1 + 2) + 2)
 
 
 def everything(folder):
     compute_on_host(folder)
-    for check in (drawn_products, pruning, choices_that_are_nvidias, repeated_calls, streams_and_a_search):
-        check()
+    drawn_products()
+    pruning()
+    choices_that_are_nvidias()
+    repeated_calls()
+    mistakes_on_a_warm_plan()
+    streams_and_a_search()
 
 
 def test_programs_give_the_right_results(tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.cusparselt_cases import assert_right, drawn, precompile
+from support.cusparselt_cases import assert_right, cold_and_warm, drawn, precompile
 from support.cusparselt_client import STRIP, TYPES, Case, Program, context
 from support.cusparselt_mistakes import INT8, MISTAKES
 from support.sparse_cases import bits, group_size, matrix
@@ -57,8 +57,9 @@ def test_both_libraries_give_the_same(nvidia, case):
         else:
             np.testing.assert_allclose(tile_magnitudes(mine, my_pruned), tile_magnitudes(theirs, their_pruned), 2**-20)
         mine.memory[case.sparse].write(their_pruned)
-        for program in (mine,) if case.types[0] == "fp32" else (mine, theirs):  # 0.8.0 hangs in some fp32 layouts
-            assert_right(case, theirs.values, program.multiply())
+        assert_right(case, theirs.values, cold_and_warm(mine))
+        if case.types[0] != "fp32":  # 0.8.0 hangs in some layouts
+            assert_right(case, theirs.values, theirs.multiply())
 
 
 @pytest.mark.parametrize("kind", ["bf16", "fp16", "fp32", "e4m3", "e5m2", "int8"])

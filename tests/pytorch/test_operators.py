@@ -1,5 +1,7 @@
 """`kirigemm.linear` and `kirigemm.matmul` under autograd, autocast and the compiler."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -24,6 +26,23 @@ def leaf(tensor):
 def test_derivatives_match_torchs_in_float64(dtype, count):
     for seed in range(count):
         operator_cases.check_derivatives(seed, "cpu", dtype)
+
+
+@pytest.mark.parametrize("linear", [True, False])
+@pytest.mark.parametrize("rows", [(), (3,), (2, 3)])
+def test_a_layers_own_node_has_torchs_derivatives(rows, linear):
+    generator = torch.Generator().manual_seed(0)
+    x, w, bias = (torch.randn(shape, generator=generator) for shape in ((*rows, 6), (5, 6) if linear else (6, 5), (5,)))
+    functions = (
+        lambda x, w, bias: (kg.linear if linear else kg.matmul)(x, w, bias=bias),
+        lambda x, w, bias: x @ (w.T if linear else w) + bias,
+    )
+    for wanted, entries in itertools.product(["x", "w", "bias", "x w", "x w bias"], (5, 1)):
+        given = {"x": x, "w": w, "bias": bias[:entries]}
+        given |= {name: leaf(given[name]) for name in wanted.split()}
+        ours, theirs = (operator_cases.derivatives(function, given, second=True) for function in functions)
+        assert "_Layer" in ours[0].grad_fn.name()
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:Input #")  # that it is not float64

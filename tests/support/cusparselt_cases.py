@@ -2,6 +2,7 @@
 
 import math
 import random
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +10,7 @@ from support.cusparselt_client import COLUMN, ROW, STRIP, TILE, TYPES, Case, Pro
 
 from kirigemm import jit, runtime
 from kirigemm.compat import cusparselt
-from kirigemm.compat.cusparselt import _plans
+from kirigemm.compat.cusparselt import _multiply, _plans
 from kirigemm.compat.cusparselt._kernels import Scaling, planned
 
 FP8 = ("e4m3", "e5m2")
@@ -82,6 +83,15 @@ def precompile(cases):
         with Program(cusparselt, case) as program:
             sources += planned(_plans.plans[program.plan].recipe(scaling)).sources
     jit.compile_all(sources, runtime.device_info(0).arch)
+
+
+def cold_and_warm(program):
+    """The memory of D after a plan's first multiply, which its second must give again by the short way."""
+    first, output = program.multiply(), "c" if program.case.in_place else "d"
+    program.memory[output].write(program.values[output])
+    with mock.patch.object(_multiply, "_cold_matmul", side_effect=AssertionError("the call was not warm")):
+        assert program.multiply().tobytes() == first.tobytes()
+    return first
 
 
 def assert_right(case, values, result):

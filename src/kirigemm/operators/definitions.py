@@ -94,12 +94,18 @@ def is_recorded(tensors: Sequence[Tensor]) -> bool:
 
 def run(call: Call) -> Any:
     """Launches it. Whatever autocast had to do is done."""
-    with torch._C._DisableAutocast():  # under which the warm way would decline
-        y = None if torch.compiler.is_dynamo_compiling() else warm.run(warm.plans, call)
-        if y is None:
-            # torch.compile would otherwise try to compile every function that a cold call runs.
-            y = _hidden_multiply(call) if "torch._dynamo" in sys.modules else multiply.multiply(call)
-    return y
+    if torch._C._is_any_autocast_enabled():  # under which the warm way would decline
+        with torch._C._DisableAutocast():
+            return _run(call)
+    return _run(call)
+
+
+def _run(call: Call) -> Any:
+    y = None if torch.compiler.is_dynamo_compiling() else warm.run(warm.plans, call)
+    if y is not None:
+        return y
+    # torch.compile would otherwise try to compile every function that a cold call runs, the model's included.
+    return _hidden_multiply(call) if "torch._dynamo" in sys.modules else multiply.multiply(call)
 
 
 # Unlike torch.compiler.disable, this imports nothing until it is called.

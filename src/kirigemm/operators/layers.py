@@ -71,4 +71,4 @@ class _Layer(torch.autograd.Function):
 
 
 # `Function.apply` first prepares for torch.func, which takes as long as all the rest.
-_apply = super(torch.autograd.Function, _Layer).apply  # type: ignore[misc]
+_apply: Callable[..., Any] = super(torch.autograd.Function, _Layer).apply
