@@ -96,6 +96,11 @@ def bias_gelu(m, n, k):
     )
 
 
+def residual(m, n, k):
+    x, c = operands.random((m, k), dtypes.BF16).mul_(k**-0.5), operands.random((m, n), dtypes.BF16)
+    return pair(weights((n, k), dtypes.BF16), lambda w: kg.linear(x, w, c=c), lambda w: torch.addmm(c, x, w.T))
+
+
 def unaligned(m, n, k):
     """With the Triton tutorial's kernel as well, in each of a few configs. The fastest stands for an autotuned one."""
     from kirigemm.bench import triton_matmul
@@ -146,6 +151,7 @@ GROUPS = {
     ),
     "unaligned": Group(unaligned, UNALIGNED),
     "bias-gelu": Group(bias_gelu, epilogue=Epilogue(bias=View(dtypes.BF16, (0, 1)), activation=kg.Activation("gelu"))),
+    "c": Group(residual, epilogue=Epilogue(c=View(dtypes.BF16, (0, 1)))),
 }
 
 

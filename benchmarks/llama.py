@@ -22,7 +22,7 @@ SHAPES = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
 PREFILL_TOKENS = 2048
 DECODES = ((1, 256), (16, 256), (16, 2048))  # the batch, and the length of the static cache
-EAGER_TURNS, GRAPH_TURNS = 7, 15
+TURNS = 15
 
 Step = Callable[[torch.nn.Module], torch.Tensor]
 
@@ -81,7 +81,7 @@ def decode(model: torch.nn.Module, batch: int, cache_tokens: int, grouped: bool)
 
 def eager_us(models: dict[str, torch.nn.Module], step: Step) -> dict[str, float]:
     times = {name: [] for name in models}
-    for turn in range(EAGER_TURNS + 1):
+    for turn in range(TURNS + 1):
         for name in models if turn % 2 else reversed(models):
             torch.cuda.synchronize()
             start = time.perf_counter()
@@ -93,7 +93,7 @@ def eager_us(models: dict[str, torch.nn.Module], step: Step) -> dict[str, float]
 
 def graph_us(models: dict[str, torch.nn.Module], step: Step) -> dict[str, float]:
     calls = {name: lambda _, model=model: step(model) for name, model in models.items()}
-    return timing.compare(calls, copies=1, expected_us=10_000, turns=GRAPH_TURNS)
+    return timing.compare(calls, copies=1, expected_us=10_000, turns=TURNS)
 
 
 def show(case: str, **figures: float) -> None:

@@ -35,6 +35,7 @@ TILES = [
     Tile(256, 192, kind("int8", True), True),
     Tile(64, 16, kind("int8"), False, Fusion(True, False, INT32, "relu")),
     Tile(128, 128, kind("tf32", True), True),
+    Tile(64, 16, kind("e4m3", True, fast_accumulate=True), True),
 ]
 
 
@@ -50,21 +51,38 @@ def disassembly(cubin, folder):
     return subprocess.run([program, "-c", folder / "kernel.cubin"], capture_output=True, text=True, check=True).stdout
 
 
+def written(line):
+    write = re.search(r" ([A-Z][\w.]+) (?:U?P\w, )?R(\d+),", line)
+    if not write or write[1].startswith(("BAR", "ISETP")):
+        return set()
+    width = 4 if ".128" in write[1] else 2 if re.search(r"\.64|\.WIDE|CS2R", write[1]) else 1
+    return set(range(int(write[2]), int(write[2]) + width))
+
+
 def overwritten_metadata(listing):
-    """Instructions that write a sparse multiply's metadata register between that multiply and the next wait."""
-    in_flight, culprits = set(), []
-    for line in listing.splitlines():
+    """Instructions that, on some path, write a sparse multiply's metadata register before a wait has retired it."""
+    lines = listing.splitlines()
+    labels = {line.strip()[:-1]: place for place, line in enumerate(lines) if line.strip().endswith(":")}
+    # A state is a place, and the registers of each group in flight. The last group is not yet committed.
+    pending, seen, culprits = [(0, (frozenset(),))], set(), set()
+    while pending:
+        place, groups = state = pending.pop()
+        if state in seen or place == len(lines):
+            continue
+        seen.add(state)
+        line = lines[place]
         if multiply := re.search(SPARSE_MULTIPLY, line):
-            in_flight.add(int(multiply[1]))
-        elif "WARPGROUP.DEPBAR" in line:
-            in_flight.clear()
-        elif write := re.search(r" ([A-Z][\w.]+) (?:U?P\w, )?R(\d+),", line):
-            width = 4 if ".128" in write[1] else 2 if re.search(r"\.64|\.WIDE|CS2R", write[1]) else 1
-            if not write[1].startswith(("BAR", "ISETP")) and in_flight & set(
-                range(int(write[2]), int(write[2]) + width)
-            ):
-                culprits.append(line.strip())
-    return culprits
+            groups = (*groups[:-1], groups[-1] | {int(multiply[1])}, *[frozenset()] * ("gsb0" in line))
+            assert len(groups) <= 4, "a loop starts multiplies and never waits"
+        elif wait := re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x(\d)", line):
+            groups = groups[-1 - int(wait[1]) :]
+        elif any(group & written(line) for group in groups):
+            culprits.add(line.strip())
+        if branch := re.search(r" BRA\b.*`\((.+)\)", line):
+            pending.append((labels[branch[1]], groups))
+        if "@" in line or not re.search(r" (BRA `|EXIT ;)", line):
+            pending.append((place + 1, groups))
+    return sorted(culprits)
 
 
 @pytest.mark.parametrize("tile", TILES, ids=str)
@@ -83,12 +101,18 @@ def test_metadata_registers_outlive_their_multiplies(tile, tmp_path):
 
 @pytest.mark.parametrize("write", ["VIMNMX.U32 R101, R2, 0x44444444, !PT ;", "LDS.64 R100, [R2] ;"])
 def test_an_overwritten_metadata_register_is_noticed(write):
-    multiply, wait = (
-        " HGMMA.SP.64x8x32.F32.BF16 R24, gdesc[UR4], R24, R101, 0x1, gsb0 ;",
-        " WARPGROUP.DEPBAR.LE gsb0, 0x0 ;",
-    )
-    assert overwritten_metadata(f"{multiply}\n {write}\n{wait}") == [write]
-    assert overwritten_metadata(f"{multiply}\n{wait}\n {write}") == []
+    multiply, other = (f" HGMMA.SP.64x8x32.F32.BF16 R24, gdesc[UR4], R24, R{r}, 0x1, gsb0 ;" for r in (101, 7))
+    wait, wait_for_all_but_one = (f" WARPGROUP.DEPBAR.LE gsb0, 0x{count} ;" for count in (0, 1))
+    for lines, overwrites in [
+        ((multiply, f" {write}", wait), True),
+        ((multiply, wait, f" {write}"), False),
+        ((multiply, other, wait_for_all_but_one, f" {write}"), False),
+        ((other, multiply, wait_for_all_but_one, f" {write}"), True),
+        ((".L_1:", f" {write}", wait, multiply, " @P0 BRA `(.L_1) ;"), True),
+        ((multiply, " @P0 BRA `(.L_1) ;", wait, ".L_1:", f" {write}"), True),
+        ((multiply, " BRA `(.L_1) ;", f" {write}", ".L_1:"), False),
+    ]:
+        assert overwritten_metadata("\n".join(lines)) == [write] * overwrites
 
 
 @pytest.mark.parametrize("fusion", [PLAIN, Fusion(True, True, BF16)], ids=["plain", "every table"])

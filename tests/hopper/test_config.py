@@ -1,5 +1,7 @@
 import dataclasses
 import itertools
+import random
+import struct
 
 import pytest
 
@@ -10,8 +12,9 @@ from kirigemm.errors import InputError, InputTypeError, UnsupportedError
 from kirigemm.kernels import hopper
 from kirigemm.kernels.gemm import packed
 from kirigemm.kernels.hopper.candidates import candidates
-from kirigemm.kernels.hopper.source import source
+from kirigemm.kernels.hopper.source import divisor, source
 from kirigemm.kernels.hopper.tile import SMEM_LIMIT_BYTES
+from kirigemm.kernels.structs import Struct
 from kirigemm.launch import TensorMap
 
 H200 = hardware.profile("h200")
@@ -83,6 +86,21 @@ def test_every_ranked_config_is_valid_and_launches_its_own_grid():
             assert dataclasses.replace(config) == config  # runs the checks that selection skips
             described = launch(problem, config)
             assert (described.grid[0], described.cluster) == (config.grid, config.cluster)
+
+
+def test_a_multiplication_stands_for_a_division_exactly():
+    draw, most = random.Random(0), 2**31 - 1
+    near_powers = (2**power + step for power in range(1, 31) for step in (-1, 0, 1))
+    for value in (*near_powers, most, *(int(2 ** draw.uniform(0, 31)) for _ in range(500))):
+        multiplier, shift = struct.unpack("<II", divisor(value))
+        for dividend in (0, value - 1, value, most // value * value - 1, most // value * value, most):
+            assert 2 * dividend * multiplier >> 32 >> shift == dividend // value
+
+
+def test_parameters_are_padded_as_the_compiler_pads_them():
+    inner = Struct("Inner", a="u32")
+    outer = Struct("Outer", a="u32", b=inner, c="u32", d="i64")
+    assert struct.unpack("<4q", outer.pack(a=1, b=inner.pack(a=2), c=3, d=4)) == (1, 2, 3, 4)
 
 
 def test_a_config_is_cut_down_to_a_smaller_problem():

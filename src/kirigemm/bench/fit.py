@@ -19,9 +19,6 @@ from kirigemm.problem import Limits
 
 Vector = NDArray[np.float64]
 
-# Each of these shows in one or two tiles only, and was read off those directly.
-_HELD = ("metadata_cycles", "out_of_step_bytes_per_cycle")
-
 _LEAST_QUALITY = 0.72  # a slower config is never close to being picked
 _LEVEL_WEIGHT = 0.6
 _REGRET_WEIGHT = 0.8
@@ -36,7 +33,7 @@ class _Objective:
 
     def __init__(self, measured: Timings, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.names = [field.name for field in dataclasses.fields(Constants) if field.name not in _HELD]
+        self.names = [field.name for field in dataclasses.fields(Constants)]
         self.start = np.log([getattr(gpu.constants, name) for name in self.names])
         self.problems, times_us = [], []
         for problem, by_config in measured.times_us.items():
@@ -90,9 +87,13 @@ def fit(measured: Timings, gpu: Gpu, rounds: int = 25) -> Gpu:
     return objective.fitted_gpu(solution.x)
 
 
-def main(path: Annotated[Path, typer.Argument(help="Timings from `python -m kirigemm.bench.sweep`.")]) -> None:
+def main(paths: Annotated[list[Path], typer.Argument(help="Timings from `python -m kirigemm.bench.sweep`.")]) -> None:
     """Refit the constants of the profile that was timed, and print them for its TOML file."""
-    measured = score.read_or_exit(path)
+    sweeps = [score.read_or_exit(path) for path in paths]
+    if len({(sweep.profile, sweep.cluster_capacity) for sweep in sweeps}) > 1:
+        raise typer.BadParameter("The timings are from cards of different kinds.")
+    times_us = {problem: times for sweep in sweeps for problem, times in sweep.times_us.items()}
+    measured = dataclasses.replace(sweeps[0], times_us=times_us)
     gpu = fit(measured, score.timed_gpu(measured))
     score.report(measured, gpu)
     print(f"\n# For {measured.profile}.toml\n[constants]")

@@ -50,13 +50,19 @@ def screened(contenders: Mapping[Name, Callable[[int], object]], copies: int) ->
     if far:
         times_us |= timing.compare(far, copies, statistics.median(times_us[name] for name in far), turns=2, turn_us=400)
     rough = timing.compare(near, copies, best_us, turns=3, turn_us=min(16 * best_us, 400))
+    finalists = {name: near[name] for name in sorted(rough, key=rough.__getitem__)[:_FINALISTS]}
+    return times_us | refined(rough, finalists, copies, turns=8)
 
-    fastest = sorted(rough, key=rough.__getitem__)[:_FINALISTS]
-    finalists = {name: call for name, call in near.items() if name in fastest}
-    final = timing.compare(finalists, copies, rough[fastest[0]], turns=8, turn_us=500)
+
+def refined(
+    rough_us: Mapping[Name, float], finalists: Mapping[Name, Callable[[int], object]], copies: int, turns: int
+) -> dict[Name, float]:
+    """Rough times with the finalists' taken again, with more care, and the others' brought to the same scale."""
+    in_turn = {name: finalists[name] for name in rough_us if name in finalists}  # not in the order of their speed
+    final = timing.compare(in_turn, copies, min(rough_us.values()), turns=turns, turn_us=500)
     # The two passes ran at different clocks, and a short graph's start weighs more on each call.
-    scale = statistics.median(final[name] / rough[name] for name in final)
-    return times_us | {name: us * scale for name, us in rough.items()} | final
+    scale = statistics.median(final[name] / rough_us[name] for name in final)
+    return {name: us * scale for name, us in rough_us.items()} | final
 
 
 def _once(contenders: Mapping[Name, Callable[[int], object]]) -> dict[Name, float]:

@@ -3,7 +3,6 @@
 import datetime
 import itertools
 import random
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +12,7 @@ import typer
 from rich.progress import track
 
 from kirigemm import cards, jit, runtime, selection, sparse
-from kirigemm.bench import operands, suite, timing
+from kirigemm.bench import operands, screening, suite, timing
 from kirigemm.bench.score import code_of, read_or_exit, sources_of
 from kirigemm.bind import bind
 from kirigemm.kernels import hopper
@@ -49,11 +48,7 @@ def time_configs(problem: Problem, device: int) -> dict[hopper.Config, float]:
     screened = timing.compare(contenders, len(weights), expected_us, turns=2, turn_us=min(16 * expected_us, 200))
 
     fastest = sorted(screened, key=screened.__getitem__)[:_FINALISTS]
-    finalists = {config: call for config, call in contenders.items() if config in fastest or config == pick}
-    final = timing.compare(finalists, len(weights), expected_us, turns=6, turn_us=500)
-    # The two passes ran at different clocks, and a short graph's start weighs more on each call.
-    scale = statistics.median(final[config] / screened[config] for config in final)
-    return {config: final.get(config, us * scale) for config, us in screened.items()}
+    return screening.refined(screened, {config: contenders[config] for config in (*fastest, pick)}, len(weights), 6)
 
 
 def main(
@@ -66,14 +61,14 @@ def main(
     ] = 0,
     seed: Annotated[int, typer.Option(help="Of the random shapes.")] = 0,
     with_suite: Annotated[bool, typer.Option("--with-suite", help="Time the benchmark's shapes first.")] = False,
-    unlike: Annotated[Path | None, typer.Option(help="Leave out every (n, k) of this earlier sweep.")] = None,
+    unlike: Annotated[list[Path] | None, typer.Option(help="Leave out every (n, k) of an earlier sweep.")] = None,
     seconds: Annotated[float, typer.Option(help="Stop after this long, and keep what is done.", min=0)] = 3600,
 ) -> None:
     """Time every config on this machine's GPU, for the fit or to score the model."""
     deadline = time.monotonic() + seconds
     if not path.parent.is_dir():
         raise typer.BadParameter(f"There is no folder {path.parent}.")
-    seen = {(problem.n, problem.k) for problem in read_or_exit(unlike).times_us} if unlike else set()
+    seen = {(problem.n, problem.k) for earlier in unlike or () for problem in read_or_exit(earlier).times_us}
     fresh = (shape for shape in suite.random_shapes(seed) if shape[1:] not in seen)
     sizes = [*(suite.SUITE + suite.OTHER_SHAPES if with_suite else ()), *itertools.islice(fresh, shapes)]
     problems = [Problem(*shape, sparse=is_sparse) for shape in sizes for is_sparse in (False, True)]

@@ -11,11 +11,13 @@ class Constants:
     short_line_cycles: float  # more, for each line of a transposed x that is under 128 bytes
     cut_line_cycles: float  # and for each that the edge of the matrix cuts short
     step_cycles: float  # the barriers and instructions of one stage, however small
-    metadata_cycles: float  # for a block of k: fetching metadata, and the wait that keeps it safe
+    sparse_step_cycles: float  # more, for a 2:4 stage's metadata and its second wait
+    metadata_cycles: float  # for a slab's block of k: fetching metadata, and filling shared memory that is never idle
     load_latency_us: float
-    load_latency_us_per_mib: float  # more, by the weights in a stage
     tile_gap_us: float  # between the multiplies of two tiles
-    round_stall_us: float  # what a round of stores takes from the multiplies; twice as much if it is not deferred
+    round_stall_us: float  # what a deferred round of stores takes from the multiplies
+    prompt_round_stall_us: float  # and one that is not deferred
+    buffer_wait_us: float  # more, for each round that must wait for the buffer of an earlier one
     round_us: float  # how long a round of stores itself takes
     unaligned_ps_per_output: float  # more, for an output that is written element by element
     direct_ps_per_output: float  # for an output of 8 or 32 bits, which leaves straight from the registers
@@ -38,12 +40,14 @@ class Constants:
     split_sector_store_cost: float  # the same for rows of the output
 
     # Where CTAs land while the last kernel still runs
-    crowding: float  # how far the fullest GPC goes from the average towards full, once two grids do not fit
+    crowding: float  # how far the fullest GPC goes from the average towards full, at 1, once two grids do not fit
     crowded_dram_cost: float
+    half_grid_dram_cost: float  # on a long stream, for a grid that leaves room for the next
     sparse_grid_dram_cost: float  # lone CTAs of a half-empty grid fill some GPCs and leave others idle
     doubling_share: float  # of the CTAs that could each have an SM, the part that shares one
-    doubling_dram_cost: float
-    doubling_onset_us: float  # a stream this long ends raggedly enough for the next grid to double up, or to bunch
+    doubling_dram_cost: float  # for CTAs in no cluster
+    packed_cluster_dram_cost: float  # at two to an SM, clusters of more than two fill the GPCs unevenly
+    bunching_onset_us: float  # a stream this long ends raggedly enough for the next grid to bunch
 
     # DRAM
     dram_speed: float  # times the datasheet's rate. Prefetching hides some of the prologue, so it can exceed 1
@@ -62,7 +66,6 @@ class Constants:
     launch_us: float
     crowded_launch_us: float  # more, when the grid must wait for the last kernel's SMs
     multicast_us: float
-    barrier_setup_us: float  # for each stage
     store_ps_per_output: float  # of the last tile
     unswapped_store_us: float
     reduce_us: float

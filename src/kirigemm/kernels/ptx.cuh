@@ -20,11 +20,19 @@ INLINE u32 warp_uniform(u32 value) {
     return value;
 }
 
-// The same value, of which the compiler knows nothing.
-INLINE u32 opaque(u32 value) {
-    asm volatile("" : "+r"(value));
+// The same value, which ptxas must keep in a register, as it cannot see how to work it out again.
+INLINE u32 kept(u32 value) {
+    asm volatile("shfl.sync.bfly.b32 %0, %0, 0, 31, 0xffffffff;" : "+r"(value));
     return value;
 }
+
+// `max`, which the compiler may not move to before a wait.
+INLINE u32 max_here(u32 value, u32 least) {
+    asm volatile("max.u32 %0, %0, %1;" : "+r"(value) : "r"(least) : "memory");
+    return value;
+}
+
+INLINE void sync_warp() { asm volatile("bar.warp.sync 0xffffffff;" ::: "memory"); }
 
 INLINE void sync_threads(u32 barrier, u32 threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -126,21 +134,22 @@ INLINE void store_shared_if(bool condition, u32 address, u32 value) {
 }
 
 // Stores 2 or 4 matrices of 8 x 8 16-bit elements. Lane 8i + r gives the address of row r of matrix i.
-template <u32 COUNT> INLINE void store_matrices(u32 address, const u32* words, bool transpose) {
-#define STMATRIX(form, registers, ...) \
-    asm volatile("stmatrix.sync.aligned.m8n8." form ".shared.b16 [%0], " registers ";" ::"r"(address), __VA_ARGS__ : "memory")
+template <u32 COUNT, bool TRANSPOSE> INLINE void store_matrices_if(bool condition, u32 address, const u32* words) {
+#define STMATRIX(form, registers, ...)                                                                         \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p stmatrix.sync.aligned.m8n8." form ".shared.b16 [%1], " \
+                 registers "; }" ::"r"(u32(condition)), "r"(address), __VA_ARGS__ : "memory")
     if constexpr (COUNT == 4) {
-        if (transpose)
-            STMATRIX("x4.trans", "{%1, %2, %3, %4}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
-        else STMATRIX("x4", "{%1, %2, %3, %4}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+        if constexpr (TRANSPOSE)
+            STMATRIX("x4.trans", "{%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+        else STMATRIX("x4", "{%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
     } else {
-        if (transpose) STMATRIX("x2.trans", "{%1, %2}", "r"(words[0]), "r"(words[1]));
-        else STMATRIX("x2", "{%1, %2}", "r"(words[0]), "r"(words[1]));
+        if constexpr (TRANSPOSE) STMATRIX("x2.trans", "{%2, %3}", "r"(words[0]), "r"(words[1]));
+        else STMATRIX("x2", "{%2, %3}", "r"(words[0]), "r"(words[1]));
     }
 #undef STMATRIX
 }
 
-// Orders this thread's ordinary accesses to shared memory before those of TMA and wgmma.
+// Orders the ordinary accesses to shared memory that this thread has made or waited for before those of TMA and wgmma.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- Barriers in shared memory

@@ -8,7 +8,7 @@ _CODES = {"i64": "q", "u32": "I", "float": "f"}
 
 
 class Struct:
-    """A field is a type's name, another `Struct`, or either with a count. They go widest first, so none is padded."""
+    """A field is a type's name, another `Struct`, or either with a count."""
 
     def __init__(self, name: str, /, **fields: "str | Struct | tuple[str | Struct, int]") -> None:
         self.name = name
@@ -18,7 +18,8 @@ class Struct:
         for field, kind in fields.items():
             element, count = kind if isinstance(kind, tuple) else (kind, 0)
             code = f"{element.size_bytes}s" if isinstance(element, Struct) else _CODES[element]
-            codes += code * (count or 1)
+            alignment_bytes = 8 if isinstance(element, Struct) else struct.calcsize(code)
+            codes += "x" * (-struct.calcsize(codes) % alignment_bytes) + code * (count or 1)
             self._blanks[field] = b"" if isinstance(element, Struct) else 0
             lines.append(f"    {getattr(element, 'name', element)} {field}{f'[{count}]' * (count > 0)};\n")
         self._packer = struct.Struct(codes + "x" * (-struct.calcsize(codes) % 8))

@@ -6,7 +6,7 @@ from kirigemm.kernels import epilogue
 from kirigemm.kernels.gemm import Gemm, Slot
 from kirigemm.kernels.hopper import maps
 from kirigemm.kernels.hopper.config import Config, tile_of
-from kirigemm.kernels.hopper.source import PARAMS, source
+from kirigemm.kernels.hopper.source import PARAMS, divisor, source
 from kirigemm.kernels.hopper.tile import SLAB_ROWS, SMEM_LIMIT_BYTES, Tile, variant
 from kirigemm.launch import Launch, Pointer
 
@@ -48,18 +48,25 @@ def launch(gemm: Gemm, config: Config, gpu: Gpu) -> Launch:
     # Each weight is read by one tile, or by two side by side.
     streams_weights = m < n and m <= 2 * config.tile_m and all(gemm.w.batch_strides)
     last_corner_a, last_corner_b = _last_corners(gemm, tile)
+    group, clusters = min(config.group, units_b), ctas // cluster
     params = PARAMS.pack(
         stride_inner=out.strides[0],
         stride_outer=out.strides[1],
+        by_matrix=divisor(units_a * units_b),
+        by_band=divisor(units_a * group),
+        by_group=divisor(group),
+        by_last_group=divisor(units_b % group or group),
+        by_split=divisor(split),
         size_inner=out.sizes[0],
         size_outer=out.sizes[1],
         a_is_inner=out.a_is_inner,
         out_aligned=out.aligned,
         weights_on_a=config.swap,
         units=units,
+        last_wave=(units - 1) // clusters * clusters,
         units_a=units_a,
         units_b=units_b,
-        group=min(config.group, units_b),
+        group=group,
         last_corner_a=last_corner_a,
         last_corner_b=last_corner_b,
         block_bytes_a=a.block_bytes,

@@ -41,7 +41,7 @@ class Candidate:
         self.w_element_bytes = tile.slab_bytes / (SLAB_ROWS * tile.block_k)  # with its share of the metadata
         self.max_stages = tile.max_stages(ctas_per_sm)
         self.max_waves = {1: math.inf, 2: 2}.get(split_k, 1)  # split-K is for when there are too few tiles
-        self.waits = tile.kind.sparse or promotes(tile.kind)  # for each group of multiplies; else it holds a stage back
+        self.waits = promotes(tile.kind)  # for each group of multiplies; else it holds a stage back
         rows, columns = _next_smaller(tile)
         self._smaller_m, self._smaller_n = (columns, rows) if swap else (rows, columns)
 

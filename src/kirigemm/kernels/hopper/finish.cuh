@@ -36,21 +36,42 @@ struct Output {
     }
 };
 
+// Pairs are finished down the slabs and then across, so that a column's parts are needed only briefly.
+INLINE u32 pair_in_turn(u32 turn) { return turn / 2 % SLABS * PAIRS_PER_SLAB + turn / (2 * SLABS) * 2 + turn % 2; }
+
+// Loads c for the run of turns from `turn` on. Left to itself, ptxas waits for each element before it asks for the next,
+// or else asks for them all and spills. So a run's addresses seem to depend on the results of the last run but one.
+INLINE void load_run_of_c(const Params& p, const Epilogue& epilogue, const CElement* c, Place first, u32 turn,
+                          const Pairs& finished, CElement (&elements)[PAIRS][2]) {
+    u32 results = 0;
+#pragma unroll
+    for (u32 i = 0; turn >= 2 * C_PAIRS_AT_ONCE && i < C_PAIRS_AT_ONCE; ++i)
+        results |= finished[pair_in_turn(turn - 2 * C_PAIRS_AT_ONCE + i)];
+    first.b += (p.stages == 0) * results;
+#pragma unroll
+    for (u32 i = 2 * turn; i < 2 * (turn + C_PAIRS_AT_ONCE); ++i) {
+        const auto [a, b] = place_of(pair_in_turn(i / 2));
+        if (i < 2 * PAIRS) elements[i / 2][i % 2] = epilogue.load_c(c, first.a + a, first.b + b + i % 2);
+    }
+    sync_warp();  // which no load is moved past
+}
+
 INLINE void finish_tile(const Params& p, const Epilogue& epilogue, TableSlot& slot, const Accumulators& acc,
                         Corner corner, u32 warpgroup, Pairs& pairs) {
     const Place first = first_place(warpgroup);
     const CElement* c = epilogue.c_matrix(p.batches, corner.batch);
+    CElement c_elements[PAIRS][2] = {};
     slot.wait_until_full();
 #pragma unroll
     for (u32 turn = 0; turn < PAIRS; ++turn) {
-        // Down the slabs and then across, so that a column's parts are needed only briefly.
-        const u32 pair = turn / 2 % SLABS * PAIRS_PER_SLAB + turn / (2 * SLABS) * 2 + turn % 2;
-        const u32 a = first.a + place_of(pair).a, b = first.b + place_of(pair).b;
+        if (ADDS_C && turn % C_PAIRS_AT_ONCE == 0)
+            load_run_of_c(p, epilogue, c, {corner.a + first.a, corner.b + first.b}, turn, pairs, c_elements);
+        const u32 pair = pair_in_turn(turn), a = first.a + place_of(pair).a, b = first.b + place_of(pair).b;
         Real values[2];
 #pragma unroll
         for (u32 i = 0; i < 2; ++i)
             values[i] = epilogue.finish(acc[pair / PAIRS_PER_SLAB][pair % PAIRS_PER_SLAB * 2 + i], slot.tables.row(a),
-                                        slot.tables.column(b + i), epilogue.load_c(c, corner.a + a, corner.b + b + i));
+                                        slot.tables.column(b + i), c_elements[turn][i]);
         pairs[pair] = narrow(values[0], values[1]);
     }
     slot.release();

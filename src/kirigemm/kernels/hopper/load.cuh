@@ -5,8 +5,7 @@ struct Origin {
     u32 row, plane;
 };
 
-template <bool IS_A> INLINE Origin origin_of(const Params& p, u32 unit) {
-    const Corner corner = corner_of(p, unit);
+template <bool IS_A> INLINE Origin origin_of(const Params& p, Corner corner) {
     return {IS_A ? corner.a : corner.b, batch_offset(p.batches, IS_A ? p.a_planes : p.b_planes, corner.batch)};
 }
 
@@ -36,14 +35,14 @@ INLINE void for_each_box(const Params& p, const Maps& maps, Origin origin, u32 b
     }
 }
 
-template <bool IS_A> INLINE void produce(const Params& p, const Maps& maps, u32 smem) {
+template <bool IS_A> INLINE void produce(const Params& p, const Maps& maps, u32 smem, Corner first) {
     const bool is_weight = IS_A == bool(p.weights_on_a), shared = p.share == (IS_A ? SHARE_A : SHARE_B);
     const u64 policy = is_weight && p.stream_weights ? EVICT_FIRST : DEFAULT_POLICY;
     const Steps steps = own_steps(p);
     Ring ring(smem, p.stages);
     u32 turn = cluster_rank();  // a pair takes turns to load the operand that it shares
     u32 unit = cluster_index();
-    Origin origin = origin_of<IS_A>(p, unit);
+    Origin origin = origin_of<IS_A>(p, first);
 
     // Earlier kernels may still be writing the weights, so they cannot be loaded yet. They can be drawn into L2,
     // which stays coherent, and that keeps DRAM busy across the gap between two kernels.
@@ -71,7 +70,7 @@ template <bool IS_A> INLINE void produce(const Params& p, const Maps& maps, u32 
         }
         unit += cluster_count();
         if (unit >= p.units) break;
-        origin = origin_of<IS_A>(p, unit);
+        origin = origin_of<IS_A>(p, corner_of(p, unit));
     }
     // Any sooner, and the next kernel's CTAs would crowd onto whichever SMs this one leaves idle.
     let_next_kernel_start();

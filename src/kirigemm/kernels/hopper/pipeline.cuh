@@ -13,12 +13,12 @@ struct Ring {
 
     INLINE Ring(u32 smem, u32 stages) : smem(smem), stages(stages) {}
 
-    // Called by one warp, a lane for each slot.
-    static INLINE void initialise(u32 smem, u32 stages, bool paired) {
-        if (threadIdx.x < stages) {
-            barrier_init(full_barrier(smem, threadIdx.x), 2);
-            barrier_init(empty_barrier(smem, threadIdx.x), CONSUMER_WARPS * (paired ? 2 : 1));
-        }
+    // Of the full barriers or the empty ones. Only one lane at a time can do this, and a loop would fence at each.
+    static INLINE void initialise(u32 smem, bool full, bool paired) {
+        const u32 arrivals = full ? 2 : CONSUMER_WARPS * (paired ? 2 : 1);
+#pragma unroll
+        for (u32 slot = 0; slot < MAX_STAGES; ++slot)
+            barrier_init(full ? full_barrier(smem, slot) : empty_barrier(smem, slot), arrivals);
         fence_barrier_init();
         fence_async_proxy();
     }
@@ -51,7 +51,7 @@ struct Releaser {
 
     INLINE Releaser(u32 own_smem, bool paired)
         : smem(peer_address(own_smem, paired ? threadIdx.x % 2 : cluster_rank())),
-          active(threadIdx.x % 32 < (paired ? 2 : 1)) {}
+          active(kept(threadIdx.x % 32 < (paired ? 2 : 1))) {}
 
     INLINE void release(u32 slot, bool condition) const {
         barrier_arrive_if(active && condition, empty_barrier(smem, slot));
@@ -64,7 +64,7 @@ struct TableSlot {
     u32 smem, parity = 0;
 
     static INLINE void initialise(u32 smem) {
-        if (TABLES && threadIdx.x == 0) {
+        if constexpr (TABLES > 0) {
             barrier_init(full_barrier(smem, MAX_STAGES), 32);
             barrier_init(empty_barrier(smem, MAX_STAGES), CONSUMER_THREADS);
         }
@@ -83,5 +83,29 @@ struct TableSlot {
     INLINE void release() {
         if constexpr (TABLES > 0) barrier_arrive(empty_barrier(smem, MAX_STAGES));
         parity ^= 1;
+    }
+};
+
+// The output's buffers pass likewise from the consumers to the sender. A slot is one buffer of each warpgroup.
+struct BufferRing {
+    u32 smem, slot = 0, parity = 0;
+
+    static INLINE void initialise(u32 smem) {
+#pragma unroll
+        for (u32 slot = 0; BUFFERED && slot < BUFFERS; ++slot) {
+            barrier_init(BufferRing{smem, slot}.full(), CONSUMER_WARPS);
+            barrier_init(BufferRing{smem, slot}.empty(), 1);
+        }
+    }
+
+    INLINE u32 buffer(u32 warpgroup) const {
+        return smem + STAGING_OFFSET + (slot * WARPGROUPS + warpgroup) * BUFFER_BYTES;
+    }
+
+    INLINE u32 full() const { return full_barrier(smem, MAX_STAGES + 1 + slot); }
+    INLINE u32 empty() const { return empty_barrier(smem, MAX_STAGES + 1 + slot); }
+
+    INLINE void advance() {
+        if (++slot == BUFFERS) slot = 0, parity ^= 1;
     }
 };

@@ -60,7 +60,7 @@ INLINE void sum_partials(const Params& p, const QuadWriter& writer, u32 partial)
     const u32 per_line = (p.a_is_inner ? TILE_A : TILE_B) / 4, pitch = p.a_is_inner ? PARTIAL_PITCH_A : PARTIAL_PITCH_B;
     const u32 outer = p.a_is_inner ? writer.corner.b : writer.corner.a;
     const u32 quads = min(p.a_is_inner ? TILE_B : TILE_A, p.size_outer - outer) * per_line;
-    const u32 share = (quads + 8 * p.split - 1) / (8 * p.split) * 8;
+    const u32 share = (quads + 8 * p.split - 1) / 8 / p.by_split * 8;
     const u32 end = min(quads, share * (cluster_rank() + 1));
 #pragma unroll 1
     for (u32 first = share * cluster_rank() + threadIdx.x; first < end; first += QUADS * CONSUMER_THREADS) {
@@ -103,7 +103,10 @@ INLINE void reduce_tile(const Params& p, const Output& out, TableSlot& slot, con
                             out.at(p, batch, p.a_is_inner ? a : b, p.a_is_inner ? b : a)};
     slot.wait_until_full();
     sync_cluster_shared();
-    if (p.split == 2) sum_partials<4, 2>(p, writer, partial);
-    else sum_partials<2, 4>(p, writer, partial);
+    // A thread passes over the instructions for quads that it does not have, which in a small tile is most of the time.
+    constexpr u32 QUADS = (TILE_A * TILE_B / 4 / CONSUMER_THREADS + 1) / 2;  // the most that it can have
+    if (p.split == 2) sum_partials<(QUADS < 4 ? QUADS : 4), 2>(p, writer, partial);
+    else if constexpr (QUADS > 2) sum_partials<2, 4>(p, writer, partial);
+    else sum_partials<1, 8>(p, writer, partial);
     sync_cluster();  // no CTA may leave while another still reads from it
 }

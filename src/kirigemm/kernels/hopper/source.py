@@ -10,7 +10,6 @@ from kirigemm.kernels import epilogue
 from kirigemm.kernels.gemm import MAX_BATCH_DIMS
 from kirigemm.kernels.hopper.tile import (
     COMPRESSED_ROW_BYTES,
-    MAX_STAGES,
     SLAB_ROWS,
     TABLES_OFFSET_BYTES,
     Tile,
@@ -20,16 +19,24 @@ from kirigemm.kernels.sparsify import layout
 from kirigemm.kernels.structs import Struct
 from kirigemm.launch import Source, device_code
 
+_DIVISOR = Struct("Divisor", multiplier="u32", shift="u32")
+
 PARAMS = Struct(
     "Params",
     stride_inner="i64",  # of the output, in elements
     stride_outer="i64",
+    by_matrix=_DIVISOR,  # the units in one matrix of the batch
+    by_band=_DIVISOR,  # and in one band
+    by_group=_DIVISOR,
+    by_last_group=_DIVISOR,  # the width of a last band that is narrower
+    by_split=_DIVISOR,
     size_inner="u32",
     size_outer="u32",
     a_is_inner="u32",
     out_aligned="u32",
     weights_on_a="u32",
     units="u32",  # of the whole batch
+    last_wave="u32",  # the first unit of it
     units_a="u32",
     units_b="u32",
     group="u32",
@@ -50,6 +57,13 @@ PARAMS = Struct(
     out_planes=("u32", MAX_BATCH_DIMS),
     out_batches=("i64", MAX_BATCH_DIMS),  # the same in elements
 )
+
+
+@functools.lru_cache(maxsize=1024)
+def divisor(value: int) -> bytes:
+    """What turns a division by `value` into a multiplication, exactly for every dividend below 2**31."""
+    shift = (value - 1).bit_length()
+    return _DIVISOR.pack(multiplier=-(-(2 ** (31 + shift)) // value), shift=shift)
 
 
 @functools.cache
@@ -81,9 +95,10 @@ def source(tile: Tile) -> Source:
         "A_BYTES": tile.a_bytes,
         "B_BYTES": tile.b_bytes,
         "STAGE_BYTES": tile.stage_bytes,
-        "MAX_STAGES": MAX_STAGES,
+        "MAX_STAGES": tile.max_stages(1),
         "BUFFERED": tile.buffered,
         "DEFER_STORES": tile.defers_stores,
+        "C_PAIRS_AT_ONCE": tile.c_pairs_at_once,
         "TABLES_OFFSET": TABLES_OFFSET_BYTES,
         "STAGING_OFFSET": tile.buffers_offset_bytes,
         "RING_OFFSET": tile.ring_offset_bytes,
@@ -100,6 +115,7 @@ def source(tile: Tile) -> Source:
         f"#define SPARSE {kind.sparse:d}",
         f"#define ROUNDS_TO_TF32 {kind.x is dtypes.TF32:d}",
         *(f"constexpr u32 {name} = {value:d};" for name, value in constants.items()),
+        _DIVISOR.declaration,
         PARAMS.declaration,
         _wgmma(tile),
         device_code("hopper/gemm.cu"),

@@ -1,5 +1,5 @@
-// The way out for elements of 16 bits: in rounds of one slab by ROUND columns, through swizzled buffers that the
-// warpgroup owns.
+// The way out for elements of 16 bits: in rounds of one slab by ROUND columns from each warpgroup, through swizzled
+// buffers.
 
 constexpr u32 ROUNDS_PER_SLAB = TILE_B / ROUND, ROUNDS = SLABS * ROUNDS_PER_SLAB;
 constexpr u32 MATRICES = ROUND == 8 ? 2 : 4;  // of 8 x 8 elements, in one stmatrix
@@ -17,15 +17,58 @@ INLINE u32 first_matrix_line(bool a_is_inner) {
     return a_is_inner ? swizzled(SLAB_ROWS, a, b + line) : swizzled(ROUND, b, a + line);
 }
 
+INLINE Place corner_of_round(Corner tile, u32 warpgroup, u32 round) {
+    const u32 slab = warpgroup * SLABS + round / ROUNDS_PER_SLAB;
+    return {tile.a + slab * SLAB_ROWS, tile.b + round % ROUNDS_PER_SLAB * ROUND};
+}
+
+INLINE u32 plane_of(const Params& p, Corner tile) {
+    return batch_offset(p.batches, p.out_planes, GENERAL ? tile.batch : 0);
+}
+
+INLINE void send(const Params& p, const TensorMap& map, Place corner, u32 plane, u32 buffer) {
+    const u32 inner = p.a_is_inner ? corner.a : corner.b, outer = p.a_is_inner ? corner.b : corner.a;
+    if (inner < p.size_inner && outer < p.size_outer) tma_store(map, {inner, outer, plane}, buffer);
+}
+
+// The sender: a thread that takes every tile but the last from the buffers to the output. While a consumer does
+// anything but multiply, the tensor cores soon run dry, so it is left as little of this as can be.
+INLINE void send_tiles(const Params& p, const TensorMap& map, u32 smem) {
+    constexpr u32 LAG = BUFFERS > 1;  // rounds whose buffers TMA may still be reading
+    BufferRing ring{smem};
+    u32 unreleased = 0;  // the barrier of the last round's buffers
+#pragma unroll 1
+    for (u32 unit = cluster_index(); unit + cluster_count() < p.units; unit += cluster_count()) {
+        const Corner tile = corner_of(p, unit);
+        const u32 plane = plane_of(p, tile);
+#pragma unroll 1
+        for (u32 round = 0; round < ROUNDS; ++round, ring.advance()) {
+            barrier_wait(ring.full(), ring.parity);
+            fence_async_proxy();
+#pragma unroll
+            for (u32 group = 0; group < WARPGROUPS; ++group)
+                send(p, map, corner_of_round(tile, group, round), plane, ring.buffer(group));
+            tma_commit();
+            tma_wait_for_reads<LAG>();
+            if (!LAG || unreleased) barrier_arrive(LAG ? unreleased : ring.empty());
+            unreleased = ring.empty();
+        }
+    }
+    tma_wait_for_reads<0>();  // shared memory must outlive the stores that read it
+}
+
 // A warpgroup's finished tile, on its way out. With DEFER_STORES it waits in registers, and leaves a round at a time
 // between the multiplies of the next tile. Without, it leaves at once.
 struct TileWriter {
     const Params& p;
     const Output out;
-    const u32 smem, warpgroup;
+    const u32 warpgroup;
+    BufferRing ring;
+    // ptxas would work this out afresh for each round.
+    const u32 first_line = kept(first_matrix_line(p.a_is_inner));
     Pairs held;
     Corner corner;
-    u32 next_round = ROUNDS, next_buffer = 0;
+    u32 next_round = ROUNDS;
 
     INLINE void take(const Accumulators& acc, Corner tile, TableSlot& slot) {
         finish_tile(p, out.epilogue, slot, acc, tile, warpgroup, held);
@@ -36,22 +79,26 @@ struct TileWriter {
     INLINE bool pending() const { return next_round < ROUNDS; }
 
     INLINE void store_round() {
-        const bool leader = threadIdx.x % 128 == 0;
-        const u32 buffer = smem + STAGING_OFFSET + (warpgroup * BUFFERS + next_buffer) * BUFFER_BYTES;
-        if (++next_buffer == BUFFERS) next_buffer = 0;
-        const u32 line = buffer + first_matrix_line(p.a_is_inner);
-        if (leader) tma_wait_for_reads<BUFFERS - 1>();
-        sync_warpgroup();
-        // Registers can be indexed only by constants, so this part is spelled out for each round, in a way that the
-        // compiler cannot fold back into an index.
-#pragma unroll
-        for (u32 round = 0; round < ROUNDS; ++round)
-            if (round == opaque(next_round)) fill(line, round);
-        fence_async_proxy();
-        sync_warpgroup();
-        if (!is_aligned(p)) copy_out(buffer, next_round);
-        else if (leader) send(buffer, next_round);
+        const u32 buffer = ring.buffer(warpgroup);
+        if (is_aligned(p)) barrier_wait(ring.empty(), ring.parity ^ 1);
+        else sync_warpgroup();
+        // Registers can be indexed only by constants, so every round is spelled out. Skipping one by a branch would
+        // take longer than passing over its instructions.
+        fill(buffer + first_line, 0, [&](u32 round) { return round == next_round; });
+        if (is_aligned(p)) {
+            sync_warp();
+            if (elect_one()) barrier_arrive(ring.full());
+        } else {
+            sync_warpgroup();
+            copy_out(buffer, next_round);
+        }
+        ring.advance();
         ++next_round;
+    }
+
+    INLINE void store_between_steps() {
+        if constexpr (DEFER_STORES)
+            if (pending()) store_round();
     }
 
     INLINE void store_pending() {
@@ -59,58 +106,53 @@ struct TileWriter {
         while (pending()) store_round();
     }
 
-    // Nothing hides the last tile's stores. But the ring is now free, so no round has to wait for a buffer.
+    // Nothing hides the last tile's stores. But the ring of stages is now free, so no round has to wait for a buffer.
     INLINE void store_last_tile() {
         constexpr u32 BATCH = 4;  // rounds between barriers, one for each warp to send
-        const u32 buffers = smem + RING_OFFSET + warpgroup * ROUNDS * BUFFER_BYTES;
-        const u32 line = buffers + first_matrix_line(p.a_is_inner);
+        const u32 buffers = ring.smem + RING_OFFSET + warpgroup * ROUNDS * BUFFER_BYTES;
         sync_threads(1, CONSUMER_THREADS);
 #pragma unroll
         for (u32 first = 0; first < ROUNDS; first += BATCH) {
-#pragma unroll
-            for (u32 round = first; round < first + BATCH; ++round)
-                if (round < ROUNDS) fill(line + round * BUFFER_BYTES, round);
+            fill(buffers + first_line, BUFFER_BYTES, [&](u32 round) { return round / BATCH == first / BATCH; });
             fence_async_proxy();
             sync_warpgroup();
             const u32 own = first + threadIdx.x / 32 % 4;
-            if (is_aligned(p) && own < ROUNDS && threadIdx.x % 32 == 0) send(buffers + own * BUFFER_BYTES, own);
+            if (is_aligned(p) && own < ROUNDS && threadIdx.x % 32 == 0) {
+                send(p, out.map, corner_of_round(corner, warpgroup, own), plane_of(p, corner),
+                     buffers + own * BUFFER_BYTES);
+                tma_commit();
+            }
         }
 #pragma unroll 1
         for (u32 round = 0; !is_aligned(p) && round < ROUNDS; ++round) copy_out(buffers + round * BUFFER_BYTES, round);
-        tma_wait_for_reads<0>();  // shared memory must outlive the stores that read it
+        tma_wait_for_reads<0>();
     }
 
     INLINE void sync_warpgroup() const { sync_threads(2 + warpgroup, 128); }
 
+    // Writes each round that is `chosen` to a buffer, `pitch` bytes past the last round's.
+    template <typename Chosen> INLINE void fill(u32 line, u32 pitch, Chosen chosen) const {
+        if (p.a_is_inner) fill_as<true>(line, pitch, chosen);
+        else fill_as<false>(line, pitch, chosen);
+    }
+
     // A step across lines keeps the swizzle as it is; a step along a line passes through its exclusive or.
-    INLINE void fill(u32 first_line, u32 round) const {
+    template <bool A_IS_INNER, typename Chosen> INLINE void fill_as(u32 line, u32 pitch, Chosen chosen) const {
 #pragma unroll
-        for (u32 column = 0; column < ROUND; column += 4 * MATRICES) {
-            const u32 line = p.a_is_inner ? first_line + column * SLAB_ROWS * 2 : first_line ^ column * 2;
+        for (u32 pair = 0; pair < PAIRS; pair += MATRICES) {
+            const u32 round = pair * 4 / ROUND, column = pair * 4 % ROUND;
             u32 words[MATRICES];
 #pragma unroll
-            for (u32 i = 0; i < MATRICES; ++i) words[i] = held[(round * ROUND + column) / 4 + i];
-            store_matrices<MATRICES>(line, words, p.a_is_inner);
+            for (u32 i = 0; i < MATRICES; ++i) words[i] = held[pair + i];
+            const u32 to = (A_IS_INNER ? line + column * SLAB_ROWS * 2 : line ^ column * 2) + round * pitch;
+            store_matrices_if<MATRICES, A_IS_INNER>(chosen(round), to, words);
         }
-    }
-
-    INLINE Place corner_of_round(u32 round) const {
-        return {corner.a + (warpgroup * SLABS + round / ROUNDS_PER_SLAB) * SLAB_ROWS,
-                corner.b + round % ROUNDS_PER_SLAB * ROUND};
-    }
-
-    INLINE void send(u32 buffer, u32 round) const {
-        const auto [a, b] = corner_of_round(round);
-        const u32 inner = p.a_is_inner ? a : b, outer = p.a_is_inner ? b : a;
-        if (inner < p.size_inner && outer < p.size_outer)
-            tma_store(out.map, {inner, outer, batch_offset(p.batches, p.out_planes, GENERAL ? corner.batch : 0)}, buffer);
-        tma_commit();  // even an empty group, since buffers are reused by counting groups
     }
 
     // For an output whose address or strides TMA cannot take. A thread keeps its place along a line.
     INLINE void copy_out(u32 buffer, u32 round) const {
         constexpr u32 EACH = SLAB_ROWS * ROUND / 128, AT_ONCE = EACH < 8 ? EACH : 8;
-        const auto [a, b] = corner_of_round(round);
+        const auto [a, b] = corner_of_round(corner, warpgroup, round);
         const u32 line = p.a_is_inner ? SLAB_ROWS : ROUND, step = p.a_is_inner ? 128 / SLAB_ROWS : 128 / ROUND;
         const u32 thread = threadIdx.x % 128, inner = (p.a_is_inner ? a : b) + (thread & (line - 1));
         const u32 outer = p.a_is_inner ? b + thread / SLAB_ROWS : a + thread / ROUND;

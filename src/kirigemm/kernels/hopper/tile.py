@@ -12,8 +12,10 @@ from kirigemm.problem import Kind
 SLAB_ROWS = layout.BLOCK_ROWS  # the rows of A in one wgmma
 BLOCK_BYTES = layout.BLOCK_ROW_BYTES  # of a row, in one block of k: the width of the swizzle
 COMPRESSED_ROW_BYTES = 512  # the longest row of 16-bit elements that a TMA box can have
-MAX_STAGES = 31  # one warp initialises their barriers, and one more pair for the epilogue's tables
-TABLES_OFFSET_BYTES = 16 * (MAX_STAGES + 1)
+# Each of these has a pair of barriers, as have the epilogue's tables.
+MAX_STAGES = 20
+_MAX_BUFFERS = 11
+TABLES_OFFSET_BYTES = 16 * (MAX_STAGES + 1 + _MAX_BUFFERS)
 
 # Shared memory of one CTA, by how many share the SM. The driver keeps 1 KiB for each.
 SMEM_LIMIT_BYTES = {1: 227 * 1024, 2: 113 * 1024}
@@ -98,6 +100,11 @@ class Tile:
         """Whether there are registers to hold a finished tile, at 16 bits, while the next one is multiplied."""
         return self.buffered and self._sum_registers + self.accumulators // 2 <= (96 if self.warpgroups == 3 else 192)
 
+    @property
+    def c_pairs_at_once(self) -> int:
+        """How many pairs of c's elements a thread has the registers to load before it uses any."""
+        return 4 if self.accumulators > 160 or self.max_ctas_per_sm > 1 else 8
+
     @functools.cached_property
     def register_split(self) -> tuple[int, int]:
         """Registers for a producer thread and a consumer thread; zeros if an even share is enough."""
@@ -107,8 +114,9 @@ class Tile:
 
     @functools.cached_property
     def threads(self) -> int:
-        # There are two producer warps, and one for the tables, but only a whole warpgroup can give its registers away.
-        return 128 * self.warpgroups + (128 if any(self.register_split) else 96 if self.fusion.tables else 64)
+        # Two warps load, one sends and one fills the tables. But only a whole warpgroup can give its registers away.
+        helpers = 4 if any(self.register_split) else 2 + self.buffered + bool(self.fusion.tables)
+        return 128 * self.warpgroups + 32 * helpers
 
     @functools.cached_property
     def max_ctas_per_sm(self) -> int:
@@ -174,7 +182,7 @@ class Tile:
     def buffers(self) -> int:
         """Output buffers of each warpgroup. Large tiles get what the stages leave over."""
         room_bytes = self._spare_bytes if self.accumulators > 64 else 8192
-        return min(room_bytes // self.buffer_bytes, self.rounds) if self.buffered else 1
+        return min(room_bytes // self.buffer_bytes, self.rounds, _MAX_BUFFERS) if self.buffered else 1
 
     @functools.cached_property
     def _spare_bytes(self) -> int:

@@ -47,8 +47,10 @@ class Work:
         self.stages = column("max_stages")
         self.swap = column("swap")
         self.blocks = column("tile.blocks")
+        self.slab_blocks = self.blocks * column("tile.rows") / SLAB_ROWS
         self.warpgroups = column("tile.warpgroups")
         self.rounds = column("tile.rounds")
+        self.buffers = column("tile.buffers")
         self.waits = self.candidates[0].waits
         self.defers_stores = column("tile.defers_stores")
 

@@ -131,7 +131,7 @@ class Model:
         spilled_out = out_bytes if 2 * out_bytes > l2_bytes else 2 * out_bytes * out_bytes / l2_bytes
         dram_bytes = w_size * batch * n * k + spilled_x + c.write_back_share * spilled_out
         stream_us = dram_bytes / self._dram_bytes_per_us
-        onset = c.doubling_onset_us / stream_us
+        onset = c.bunching_onset_us / stream_us
         peak_us = batch * m * n * k / self._macs_per_us
         return (
             m,

@@ -52,6 +52,8 @@ def _placement(gpu: Gpu, cluster: int, ctas_per_sm: int) -> Placement:
     in_fullest = np.maximum((running + crowded * c.crowding * (resident - running)) / gpcs, 1)
     doubling = ~crowded * fill * (ctas_per_sm == 2)
     lone = ~crowded * (cluster == 1 and ctas_per_sm == 1)
+    packed = cluster > 2 and ctas_per_sm == 2
+    sharing_cost = c.doubling_dram_cost * doubling * (cluster == 1) + c.packed_cluster_dram_cost * packed
     sharers = (in_fullest - 1) * (c.neighbour_coalescing if cluster == 1 else 1)
     return Placement(
         x_sharers=sharers,
@@ -59,6 +61,6 @@ def _placement(gpu: Gpu, cluster: int, ctas_per_sm: int) -> Placement:
         gpc_us_per_byte=in_fullest * (1 + c.gpc_contention * fill) / (c.gpc_gb_per_s * 1e3),
         ctas_on_sm=np.where(crowded, ctas_per_sm, 1 + c.doubling_share * doubling),
         launch_us=c.crowded_launch_us * crowded,
-        dram_cost=1 + c.crowded_dram_cost * crowded * (1 / fill - 1),
-        long_stream_dram_cost=c.doubling_dram_cost * doubling + c.sparse_grid_dram_cost * lone,
+        dram_cost=1 + c.crowded_dram_cost * crowded * (1 / fill - 1) + sharing_cost,
+        long_stream_dram_cost=c.half_grid_dram_cost * ~crowded + c.sparse_grid_dram_cost * lone,
     )

@@ -22,7 +22,7 @@ class Rates:
 
         # A step, on its SM
         load_bytes = work.x_bytes * (1 + x_extra / work.x_multicast) + work.w_bytes * (1 + w_extra / work.w_multicast)
-        operand_cycles = work.operand_cycles + kind.sparse * work.blocks * c.metadata_cycles
+        operand_cycles = work.operand_cycles + kind.sparse * work.slab_blocks * c.metadata_cycles
         tensor_cycles = work.tensor_cycles + c.promotion_stall_share * work.promoted_registers * work.warpgroups
         line_cycles = work.short_lines * c.short_line_cycles + work.cut_lines * c.cut_line_cycles
         cycles = np.array([tensor_cycles, operand_cycles, load_bytes / c.sm_load_bytes_per_cycle + line_cycles])
@@ -37,22 +37,22 @@ class Rates:
         promoting_cycles = (
             c.promotion_cycles * work.promotions + c.cycles_per_promoted_register * work.promoted_registers
         )
-        issue_cycles = c.step_cycles + work.waits * work.tensor_cycles / work.warpgroups + promoting_cycles
+        step_cycles = c.step_cycles + kind.sparse * c.sparse_step_cycles
+        issue_cycles = step_cycles + work.waits * work.tensor_cycles / work.warpgroups + promoting_cycles
         self.issue_us = issue_cycles / c.clock_mhz
-        load_latency_us = c.load_latency_us + c.load_latency_us_per_mib * work.w_bytes / 2**20
-        self.wait_us = load_latency_us / (work.stages - (not work.waits))
+        self.wait_us = c.load_latency_us / (work.stages - (not work.waits))
         self.free_steps = work.stages / 2  # the ring's first fill does not wait for a stage to come free
 
         # A tile
-        setup_us = multicasts * c.multicast_us + work.stages * c.barrier_setup_us
-        self.prologue_us = c.launch_us + setup_us + self.step_us
+        self.prologue_us = c.launch_us + multicasts * c.multicast_us + self.step_us
         reduce_us = c.reduce_us + c.reduce_us_per_cta * work.split_k + c.reduce_ps_per_output * 1e-6 * work.outputs
         if kind.out.bits == 16:
             unaligned = store_alignment_bytes < 16  # such an output is written element by element
             sectors = 1 + c.split_sector_store_cost * (store_alignment_bytes < 32)
             copy_us = unaligned * c.unaligned_ps_per_output * 1e-6 * work.outputs
             store_us = c.store_ps_per_output * 1e-6 * sectors * work.outputs + (1 - work.swap) * c.unswapped_store_us
-            stall_us = c.round_stall_us * work.rounds * (2 - work.defers_stores) + copy_us
+            stall_us = np.where(work.defers_stores, c.round_stall_us, c.prompt_round_stall_us) * work.rounds + copy_us
+            stall_us += c.buffer_wait_us * (work.rounds - work.buffers)
             store_us += copy_us
             self.rounds_us = c.round_us * work.rounds + copy_us
         else:
