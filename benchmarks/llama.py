@@ -7,7 +7,6 @@ import argparse
 import copy
 import itertools
 import json
-import statistics
 import time
 from collections.abc import Callable
 
@@ -80,6 +79,7 @@ def decode(model: torch.nn.Module, batch: int, cache_tokens: int, grouped: bool)
 
 
 def eager_us(models: dict[str, torch.nn.Module], step: Step) -> dict[str, float]:
+    """The least time of each, since whatever else the host does can only add to it."""
     times = {name: [] for name in models}
     for turn in range(TURNS + 1):
         for name in models if turn % 2 else reversed(models):
@@ -88,7 +88,7 @@ def eager_us(models: dict[str, torch.nn.Module], step: Step) -> dict[str, float]
             step(models[name])
             torch.cuda.synchronize()
             times[name].append((time.perf_counter() - start) * 1e6)
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+    return {name: min(values[1:]) for name, values in times.items()}
 
 
 def graph_us(models: dict[str, torch.nn.Module], step: Step) -> dict[str, float]:

@@ -88,8 +88,8 @@ class WarmCalls {
   bool knows_torch() const { return api_ != nullptr; }
 
   void meet_torch(nb::object tensor_type, nb::object parameter_type, nb::object is_grad_enabled,
-                  nb::object is_autocast_enabled, nb::object tracing_state, nb::dict forward_ad,
-                  nb::object bump_version) {
+                  nb::object is_autocast_enabled, nb::object autocast_type, nb::object tracing_state,
+                  nb::dict forward_ad, nb::object bump_version) {
     const nb::object capsule = tensor_type.attr("__dlpack_c_exchange_api__");
     if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return;
     const auto* api = static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
@@ -100,6 +100,7 @@ class WarmCalls {
     parameter_type_ = std::move(parameter_type);
     is_grad_enabled_ = std::move(is_grad_enabled);
     is_autocast_enabled_ = std::move(is_autocast_enabled);
+    autocast_type_ = std::move(autocast_type);
     tracing_state_ = std::move(tracing_state);
     forward_ad_ = std::move(forward_ad);
     bump_version_ = std::move(bump_version);
@@ -123,7 +124,8 @@ class WarmCalls {
     }
     nb::object out = arguments[size_t{field::out}], scratch;
     const bool out_is_given = !out.is_none();
-    if (torch_is_watching(reading) || (out_is_given && out_may_overlap(reading))) return nb::none();
+    if (torch_is_watching(reading) || autocast_may_cast(arguments[size_t{field::a}], reading)) return nb::none();
+    if (out_is_given && out_may_overlap(reading)) return nb::none();
     check(check_not_forked());
 
     const WarmPlan& plan = nb::cast<const WarmPlan&>(entry);
@@ -255,12 +257,19 @@ class WarmCalls {
     return key;
   }
 
-  // Backward mode, forward mode, autocast or the tracer: each would miss the launch.
+  // Backward mode, forward mode or the tracer: each would miss the launch.
   bool torch_is_watching(const Reading& reading) const {
     if (reading.requires_grad && call(is_grad_enabled_).is(Py_True)) return true;
     PyObject* level = PyDict_GetItem(forward_ad_.ptr(), level_name_.ptr());
     if (!level || nb::cast<long>(nb::handle(level)) >= 0) return true;
-    return call(is_autocast_enabled_).is(Py_True) || !call(tracing_state_).is_none();
+    return !call(tracing_state_).is_none();
+  }
+
+  // Not if `a` has its type already: a call that has a plan has a `b` of the same.
+  bool autocast_may_cast(nb::handle a, const Reading& reading) const {
+    if (!call(is_autocast_enabled_).is(Py_True)) return false;
+    const nb::handle device = reading.device_type == dlpack::device_cpu ? cpu_name_ : cuda_name_;
+    return !checked(PyObject_CallOneArg(autocast_type_.ptr(), device.ptr())).is(nb::getattr(a, dtype_name_));
   }
 
   // A `c` that starts where `out` does is part of the key, so Python has passed that very overlap.
@@ -286,11 +295,12 @@ class WarmCalls {
   nb::list process_settings_;
   nb::dict forward_ad_;
   nb::object tensor_type_, parameter_type_;
-  nb::object is_neg_, is_grad_enabled_, is_autocast_enabled_, tracing_state_, bump_version_;
+  nb::object is_neg_, is_grad_enabled_, is_autocast_enabled_, autocast_type_, tracing_state_, bump_version_;
   const dlpack::ExchangeApi* api_ = nullptr;
   const nb::object sparse_fields_[3] = {interned("shape"), interned("dtype"), interned("transposed")};
   const nb::object data_name_ = interned("data"), requires_grad_name_ = interned("requires_grad"),
-                   level_name_ = interned("_current_level");
+                   level_name_ = interned("_current_level"), dtype_name_ = interned("dtype"),
+                   cpu_name_ = interned("cpu"), cuda_name_ = interned("cuda");
 };
 
 const Bindings bindings([](nb::module_& module) {
@@ -302,7 +312,7 @@ const Bindings bindings([](nb::module_& module) {
       .def(nb::init<nb::object, nb::object, nb::list>())
       .def_prop_ro("knows_torch", &WarmCalls::knows_torch)
       .def("meet_torch", &WarmCalls::meet_torch, "tensor_type"_a, "parameter_type"_a, "is_grad_enabled"_a,
-           "is_autocast_enabled"_a, "tracing_state"_a, "forward_ad"_a, "bump_version"_a)
+           "is_autocast_enabled"_a, "autocast_type"_a, "tracing_state"_a, "forward_ad"_a, "bump_version"_a)
       .def("key", &WarmCalls::key)
       .def("run", &WarmCalls::run);
 });

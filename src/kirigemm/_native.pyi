@@ -66,6 +66,7 @@ class WarmCalls:
         parameter_type: type,
         is_grad_enabled: object,
         is_autocast_enabled: object,
+        autocast_type: object,
         tracing_state: object,
         forward_ad: dict[str, Any],
         bump_version: object,

@@ -60,6 +60,7 @@ def _meet_torch() -> None:
             parameter_type=torch.nn.Parameter,
             is_grad_enabled=torch.is_grad_enabled,
             is_autocast_enabled=torch._C._is_any_autocast_enabled,
+            autocast_type=torch.get_autocast_dtype,
             tracing_state=torch._C._get_tracing_state,
             forward_ad=vars(torch.autograd.forward_ad),
             bump_version=bump_version,

@@ -174,6 +174,10 @@ def warm_calls_launch_what_cold_ones_do(x, w):
         assert kg.linear(x, torch.nn.Parameter(w), out=x.new_empty(15, 40)).is_inference()
     with torch.autocast("cpu", x.dtype), only_warm():
         assert kg.linear(x, torch.nn.Parameter(w)).requires_grad
+        with mock.patch.object(ops, "_general", side_effect=AssertionError("autocast has nothing to do")):
+            kg.linear(x, w)
+    with torch.autocast("cpu", torch.float16):
+        assert x.dtype is not kg.linear(x, w).dtype is torch.float16
 
 
 def warm_calls_refuse_what_cold_ones_do(x, w):

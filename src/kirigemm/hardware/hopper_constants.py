@@ -13,8 +13,9 @@ class Constants:
     step_cycles: float  # the barriers and instructions of one stage, however small
     sparse_step_cycles: float  # more, for a 2:4 stage's metadata and its second wait
     metadata_cycles: float  # for a slab's block of k: fetching metadata, and filling shared memory that is never idle
+    largest_tile_cost: float  # more for each step of a tile that is too large to defer its stores
     load_latency_us: float
-    tile_gap_us: float  # between the multiplies of two tiles
+    tile_gap_us: float  # between the multiplies of two tiles, in a ring of three stages; less in a deeper one
     round_stall_us: float  # what a deferred round of stores takes from the multiplies
     prompt_round_stall_us: float  # and one that is not deferred
     buffer_wait_us: float  # more, for each round that must wait for the buffer of an earlier one
@@ -22,8 +23,7 @@ class Constants:
     unaligned_ps_per_output: float  # more, for an output that is written element by element
     direct_ps_per_output: float  # for an output of 8 or 32 bits, which leaves straight from the registers
     swapped_direct_ps_per_output: float
-    promotion_cycles: float  # to wait for a run of FP8 multiplies
-    cycles_per_promoted_register: float  # to add it in fp32
+    cycles_per_promoted_register: float  # to add a run of FP8 multiplies in fp32
     promotion_stall_share: float  # of those additions, at one cycle each, the part that the tensor cores wait for
 
     # From L2 to the GPCs
@@ -65,9 +65,12 @@ class Constants:
     # Before the first multiply and after the last
     launch_us: float
     crowded_launch_us: float  # more, when the grid must wait for the last kernel's SMs
+    shared_sm_cost: float  # more for a CTA's first step and last stores, when another's are on the same SM
     multicast_us: float
     store_ps_per_output: float  # of the last tile
     unswapped_store_us: float
     reduce_us: float
     reduce_us_per_cta: float
     reduce_ps_per_output: float
+    reduce_cost_per_cta: float  # more, for each output
+    split_wave_us: float  # more, for each wave of split-K after the first

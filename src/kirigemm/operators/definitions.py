@@ -94,7 +94,7 @@ def is_recorded(tensors: Sequence[Tensor]) -> bool:
 
 def run(call: Call) -> Any:
     """Launches it. Whatever autocast had to do is done."""
-    if torch._C._is_any_autocast_enabled():  # under which the warm way would decline
+    if torch._C._is_any_autocast_enabled():  # under which the warm way may decline
         with torch._C._DisableAutocast():
             return _run(call)
     return _run(call)

@@ -73,9 +73,9 @@ class Work:
         # Every slab of A reads the whole of B.
         operand_bytes = column("tile.a_bytes") + column("tile.b_bytes") * column("tile.rows") / SLAB_ROWS
         self.operand_cycles = self.blocks * operand_bytes / _OPERAND_BYTES_PER_CYCLE
-        # In a step, by each warpgroup: the runs of FP8 sums that it waits for, and the registers that it then adds.
+        # In a step, by each warpgroup: the registers of FP8 sums that it adds.
         runs = promotes(kind) * (1 if kind.sparse else self.blocks)
-        self.promotions, self.promoted_registers = runs * column("tile.slabs"), runs * column("tile.accumulators")
+        self.promoted_registers = runs * column("tile.accumulators")
 
 
 work = functools.cache(Work)

@@ -115,7 +115,7 @@ class Model:
         powers *= powers
         total_us = sqrt(sqrt(powers[0] + powers[1] + powers[2]))
 
-        power_us, fixed_us = units * steps * energy_us * scalars[7], fixed_us + placed[4]
+        power_us, fixed_us = units * steps * energy_us * scalars[7], fixed_us * placed[7] + placed[4]
         total_us += power_us
         total_us += fixed_us
         side_by_side_us = (multiplies_us, latency_us, instructions_us, l2_us, dram_us)

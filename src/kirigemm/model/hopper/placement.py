@@ -28,6 +28,7 @@ class Placement(NamedTuple):
     launch_us: NDArray[np.float64]
     dram_cost: NDArray[np.float64]
     long_stream_dram_cost: NDArray[np.float64]
+    ends_cost: NDArray[np.float64]  # of a CTA's prologue and epilogue
 
 
 @functools.lru_cache(maxsize=32)
@@ -60,7 +61,8 @@ def _placement(gpu: Gpu, cluster: int, ctas_per_sm: int) -> Placement:
         w_sharers=sharers,
         gpc_us_per_byte=in_fullest * (1 + c.gpc_contention * fill) / (c.gpc_gb_per_s * 1e3),
         ctas_on_sm=np.where(crowded, ctas_per_sm, 1 + c.doubling_share * doubling),
-        launch_us=c.crowded_launch_us * crowded,
+        launch_us=c.launch_us + c.crowded_launch_us * crowded,
         dram_cost=1 + c.crowded_dram_cost * crowded * (1 / fill - 1) + sharing_cost,
         long_stream_dram_cost=c.half_grid_dram_cost * ~crowded + c.sparse_grid_dram_cost * lone,
+        ends_cost=1 + c.shared_sm_cost * crowded * (ctas_per_sm == 2),
     )

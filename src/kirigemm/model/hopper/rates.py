@@ -28,15 +28,14 @@ class Rates:
         cycles = np.array([tensor_cycles, operand_cycles, load_bytes / c.sm_load_bytes_per_cycle + line_cycles])
         self.step_parts_us: Column = cycles / c.clock_mhz  # a row for each of STEP_PARTS
         self.busiest_part: list[int] = cycles.argmax(axis=0).tolist()
-        self.step_us = _norm8(self.step_parts_us)
+        largest = (kind.out.bits == 16) * (1 - work.defers_stores)
+        self.step_us = _norm8(self.step_parts_us) * (1 + c.largest_tile_cost * largest)
         l2_bytes = work.x_bytes / work.x_multicast + work.w_bytes / work.w_multicast
         out_of_step_us = l2_bytes / c.out_of_step_bytes_per_cycle / c.clock_mhz
         self.drift_us = work.ctas_per_sm * np.maximum(out_of_step_us - self.step_us, 0)  # more, in later waves
 
         # A step, to its CTA. Either a warpgroup waits for its own multiplies, or it holds a stage back.
-        promoting_cycles = (
-            c.promotion_cycles * work.promotions + c.cycles_per_promoted_register * work.promoted_registers
-        )
+        promoting_cycles = c.cycles_per_promoted_register * work.promoted_registers
         step_cycles = c.step_cycles + kind.sparse * c.sparse_step_cycles
         issue_cycles = step_cycles + work.waits * work.tensor_cycles / work.warpgroups + promoting_cycles
         self.issue_us = issue_cycles / c.clock_mhz
@@ -44,8 +43,9 @@ class Rates:
         self.free_steps = work.stages / 2  # the ring's first fill does not wait for a stage to come free
 
         # A tile
-        self.prologue_us = c.launch_us + multicasts * c.multicast_us + self.step_us
-        reduce_us = c.reduce_us + c.reduce_us_per_cta * work.split_k + c.reduce_ps_per_output * 1e-6 * work.outputs
+        self.prologue_us = multicasts * c.multicast_us + self.step_us  # after the launch
+        reduce_ps = c.reduce_ps_per_output * (1 + c.reduce_cost_per_cta * work.split_k) * work.outputs
+        reduce_us = c.reduce_us + c.reduce_us_per_cta * work.split_k + reduce_ps * 1e-6
         if kind.out.bits == 16:
             unaligned = store_alignment_bytes < 16  # such an output is written element by element
             sectors = 1 + c.split_sector_store_cost * (store_alignment_bytes < 32)
@@ -59,8 +59,8 @@ class Rates:
             ps_per_output = np.where(work.swap, c.swapped_direct_ps_per_output, c.direct_ps_per_output)
             store_us = stall_us = self.rounds_us = ps_per_output * 1e-6 * work.outputs
         self.epilogue_us = np.where(splits, reduce_us + (1 - work.swap) * c.unswapped_store_us, store_us)
-        # A later wave of split-K is new CTAs.
-        self.gap_us = np.where(splits, self.prologue_us + reduce_us, c.tile_gap_us + stall_us)
+        new_ctas_us = c.launch_us + c.split_wave_us + self.prologue_us + reduce_us  # as in a later wave of split-K
+        self.gap_us = np.where(splits, new_ctas_us, c.tile_gap_us / (work.stages - 2) + stall_us)
 
         # A cluster: what it loads for each element of k however its neighbours coalesce, and its energy in a step
         doublings = np.log2(work.cluster).round(3)  # rounded, so that no machine's last bit can differ
