@@ -13,6 +13,7 @@ from kirigemm.errors import FormatError
 from kirigemm.model import timings
 
 FOLDER = Path(__file__).parents[2] / "timings"
+FITTED = ("fit", "fit2", "fit3")
 
 
 @functools.cache
@@ -25,15 +26,15 @@ def sample(count):
     return dataclasses.replace(committed("fit"), times_us=dict(problems))
 
 
-@pytest.mark.parametrize("name", ["fit", "test"])
+@pytest.mark.parametrize("name", [*FITTED, "test"])
 def test_the_timings_are_of_the_kernels_as_they_are(name):
     code = score.code_of(committed(name).times_us)
     assert committed(name).code == code, "The kernels changed. Sweep and fit again, as docs/model.md describes."
 
 
 def test_no_weight_of_the_test_was_fitted():
-    fitted, tested = ({(problem.n, problem.k) for problem in committed(name).times_us} for name in ("fit", "test"))
-    assert not fitted & tested
+    fitted = {(problem.n, problem.k) for name in FITTED for problem in committed(name).times_us}
+    assert not fitted & {(problem.n, problem.k) for problem in committed("test").times_us}
 
 
 @pytest.mark.parametrize("group", ["Dense", "2:4"])
