@@ -6,10 +6,10 @@ from typing import Annotated
 
 import numpy as np
 import typer
-from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from kirigemm.bench import score
+from kirigemm.bench.fit_loss import Loss, Vector
 from kirigemm.hardware import Gpu
 from kirigemm.hardware.hopper_constants import Constants
 from kirigemm.kernels.hopper.candidates import Shape
@@ -17,13 +17,10 @@ from kirigemm.model.hopper.latency import model_for
 from kirigemm.model.timings import Timings
 from kirigemm.problem import Limits
 
-Vector = NDArray[np.float64]
-
 _LEAST_QUALITY = 0.72  # a slower config is never close to being picked
 _LEVEL_WEIGHT = 0.6
 _REGRET_WEIGHT = 0.8
 _PRIOR_WEIGHT = 0.015
-_TEMPERATURE = 0.012  # predictions this close, as a ratio, are about equally likely to be picked
 
 
 class _Objective:
@@ -45,11 +42,7 @@ class _Objective:
             if fast := {place: us for place, us in timed.items() if best_us > _LEAST_QUALITY * us}:
                 self.problems.append((shape, problem.kind, np.array(list(fast))))
                 times_us.append(np.array(list(fast.values())))
-        counts = [len(times) for times in times_us]
-        self.firsts, self.owner = np.cumsum([0, *counts[:-1]]), np.repeat(np.arange(len(counts)), counts)
-        self.measured = np.log(np.concatenate(times_us))
-        self.quality = np.concatenate([times.min() / times for times in times_us])
-        self.weight = self._shares(self.quality**6)
+        self.loss = Loss(times_us, power=6, temperature=0.012)
 
     def fitted_gpu(self, logs: Vector) -> Gpu:
         values = dict(zip(self.names, np.exp(logs).tolist(), strict=True))
@@ -58,26 +51,13 @@ class _Objective:
     def residuals(self, logs: Vector) -> Vector:
         gpu = self.fitted_gpu(logs)
         rows = [model_for(gpu, kind, shape).prices(shape).latency_us[timed] for shape, kind, timed in self.problems]
-        predicted = np.log(np.concatenate(rows, dtype=np.float64))
-        error = predicted - self.measured
-        order = (error - np.add.reduceat(self.weight * error, self.firsts)[self.owner]) * np.sqrt(self.weight)
-        chance = self._shares(
-            np.exp((np.minimum.reduceat(predicted, self.firsts)[self.owner] - predicted) / _TEMPERATURE)
-        )
-        # That of the pick, which is likelier than the others to have been predicted too short.
-        level = np.add.reduceat(chance * error, self.firsts)
-        regret = np.sqrt(np.add.reduceat(chance * (1 - self.quality), self.firsts) + 0.003)  # kept off sqrt's cusp
-        return np.concatenate(
-            [order, _LEVEL_WEIGHT * level, _REGRET_WEIGHT * regret, _PRIOR_WEIGHT * (logs - self.start)]
-        )
+        terms = self.loss.terms(np.concatenate(rows, dtype=np.float64))
+        prior = _PRIOR_WEIGHT * (logs - self.start)
+        return np.concatenate([terms.order, _LEVEL_WEIGHT * terms.pick_level, _REGRET_WEIGHT * terms.regret, prior])
 
     def jacobian(self, logs: Vector) -> Vector:
         step, here = 1e-3, self.residuals(logs)  # well above the model's float32 rounding
         return np.stack([(self.residuals(logs + nudge) - here) / step for nudge in step * np.eye(len(logs))], axis=1)
-
-    def _shares(self, values: Vector) -> Vector:
-        shares: Vector = values / np.add.reduceat(values, self.firsts)[self.owner]
-        return shares
 
 
 def fit(measured: Timings, gpu: Gpu, rounds: int = 25) -> Gpu:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kirigemm.bench.fit_loss import Loss, Vector
 from kirigemm.errors import InputError
 from kirigemm.hardware import Gpu
 from kirigemm.hardware.tiled_constants import TiledConstants
@@ -17,15 +17,12 @@ from kirigemm.model.tiled.latency import Prices
 from kirigemm.model.tiled.rates import Rates, Table, rates
 from kirigemm.problem import Kind, Problem
 
-Vector = NDArray[np.float64]
-
 NAMES = tuple(field.name for field in dataclasses.fields(TiledConstants))
 
 _AT_MOST_ONE = ("tensor_share", "dram_share", "tail_packing", "tile_busy_share")
 _LEVEL_WEIGHT = 0.4
 _REGRET_WEIGHT = 1.0
 _PRIOR_WEIGHT = 0.05
-_TEMPERATURE = 0.02  # predictions this close, as a ratio, are about equally likely to be picked
 _NUDGE = 1e-4
 
 
@@ -114,26 +111,12 @@ class _Objective:
             sizes = np.array([problem._key[:4] for problem, timed in group for _ in timed], float).T
             self._groups.append((kind, Table(list(places), kind, gpu), np.array(rows), np.maximum(sizes, 1, order="C")))
         each_us = [np.array([us for _, us in timed]) for group in by_kind.values() for _, timed in group]
-        counts = [len(times) for times in each_us]
-        self._firsts, self._owner = np.cumsum([0, *counts[:-1]]), np.repeat(np.arange(len(counts)), counts)
-        self._measured = np.log(np.concatenate(each_us))
-        self._quality = np.concatenate([times.min() / times for times in each_us])
-        self._weight = self._shares(self._quality**3)
+        self._loss = Loss(each_us, power=3, temperature=0.02)
 
     def residuals(self, gpu: Gpu) -> Vector:
         predicted_us = [
             Prices(Rates(*np.array(rates(table, kind, gpu), float)[:, rows]), kind, gpu, *sizes).latency_us
             for kind, table, rows, sizes in self._groups
         ]
-        predicted = np.log(np.concatenate(predicted_us))
-        error = predicted - self._measured
-        level = np.add.reduceat(self._weight * error, self._firsts)
-        order = (error - level[self._owner]) * np.sqrt(self._weight)
-        least = np.minimum.reduceat(predicted, self._firsts)[self._owner]
-        chance = self._shares(np.exp((least - predicted) / _TEMPERATURE))
-        regret = np.sqrt(np.add.reduceat(chance * (1 - self._quality), self._firsts) + 0.003)  # kept off sqrt's cusp
-        return np.concatenate([order, _LEVEL_WEIGHT * level, _REGRET_WEIGHT * regret])
-
-    def _shares(self, values: Vector) -> Vector:
-        shares: Vector = values / np.add.reduceat(values, self._firsts)[self._owner]
-        return shares
+        terms = self._loss.terms(np.concatenate(predicted_us))
+        return np.concatenate([terms.order, _LEVEL_WEIGHT * terms.level, _REGRET_WEIGHT * terms.regret])
