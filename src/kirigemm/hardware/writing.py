@@ -2,12 +2,12 @@
 
 import dataclasses
 import json
-import os
 from collections.abc import Mapping
 from math import isclose
 from pathlib import Path
 from typing import Any
 
+from kirigemm.files import replacing
 from kirigemm.hardware import _checks, profiles
 from kirigemm.hardware.gpu import Gpu
 
@@ -47,13 +47,8 @@ def to_toml(gpu: Gpu) -> str:
 
 def write(gpu: Gpu, path: Path) -> None:
     """Replaces the file whole, so that a reader never sees a part of it."""
-    text = to_toml(gpu)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as draft:
+        draft.write_text(to_toml(gpu), encoding="utf-8")
 
 
 def _pairs(table: Mapping[str, Any]) -> list[str]:

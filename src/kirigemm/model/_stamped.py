@@ -7,13 +7,13 @@ import gzip
 import io
 import json
 import math
-import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kirigemm.errors import FormatError
+from kirigemm.files import replacing
 
 
 class Format(NamedTuple):
@@ -26,9 +26,8 @@ class Format(NamedTuple):
         text = io.StringIO()
         print("#", json.dumps({"format": self.name, "version": self.version, **stamp}), file=text)
         csv.writer(text, lineterminator="\n").writerows(rows)
-        partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-        partial.write_bytes(gzip.compress(text.getvalue().encode(), mtime=0))
-        partial.replace(path)
+        with replacing(path) as draft:
+            draft.write_bytes(gzip.compress(text.getvalue().encode(), mtime=0))
 
     @contextlib.contextmanager
     def reading(self, path: Path) -> Iterator[tuple[dict[str, Any], Iterator[dict[str, str]]]]:

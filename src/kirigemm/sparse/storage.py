@@ -1,11 +1,8 @@
 """A compressed matrix in a safetensors file. docs/sparsity.md describes the format."""
 
-import contextlib
 import hashlib
 import os
 import re
-import stat
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +10,7 @@ from numpy.typing import NDArray
 
 from kirigemm.dtypes import as_dtype
 from kirigemm.errors import FormatError, InputTypeError
+from kirigemm.files import replacing
 from kirigemm.kernels.sparsify.layout import ELEMENTS
 from kirigemm.problem import MAX_SIZE
 from kirigemm.sparse._host_format import validate
@@ -40,7 +38,7 @@ def save(matrix: SparseMatrix, path: str | os.PathLike[str]) -> None:
 
     if not isinstance(matrix, SparseMatrix):
         raise InputTypeError(f"save takes a SparseMatrix and then a path, not {type(matrix).__name__} first.")
-    target = _path(path).resolve()
+    target = _path(path)
     data = matrix.to("cpu", library="numpy").data
     n, k = matrix.T.shape if matrix.transposed else matrix.shape
     try:
@@ -48,7 +46,7 @@ def save(matrix: SparseMatrix, path: str | os.PathLike[str]) -> None:
     except FormatError as error:
         raise FormatError(f"The matrix is damaged, and was not saved: {error}.") from None
     header = dict(zip(_FIELDS, map(str, (_FORMAT, _VERSION, matrix.dtype, n, k, int(matrix.transposed))), strict=True))
-    with _replacing(target) as draft:
+    with replacing(target) as draft:
         try:
             save_file({_TENSOR: data}, str(draft), header | {"sha256": _checksum(header, data)})
         except SafetensorError as error:
@@ -112,25 +110,3 @@ def _path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputTypeError(f"path must be a string or a Path, not {type(path).__name__}.")
     return Path(path)
-
-
-@contextlib.contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
-    """A draft to write beside `target`. It takes the target's place, and its permissions, once it is on the disk."""
-    if target.exists() and not target.is_file():
-        raise OSError(f"Cannot write {target}: it is not a regular file.")
-    draft = target.with_name(f".kirigemm-{os.urandom(8).hex()}.tmp")
-    try:
-        draft.touch(exist_ok=False)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(target)) from None
-    try:
-        # Some versions of safetensors swap in a file that only its owner may read.
-        mode = (target if target.exists() else draft).stat().st_mode
-        yield draft
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.chmod(stat.S_IMODE(mode))
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from kirigemm.checkpoint.source import read as read_checkpoint
 from kirigemm.errors import FormatError, InputError, UnsupportedError
-from kirigemm.sparse.storage import _path, _replacing
+from kirigemm.files import replacing
+from kirigemm.sparse.storage import _path
 from kirigemm.torch import _format
 from kirigemm.torch._layers import make_sparse
 from kirigemm.torch._survey import check_model, survey
@@ -27,7 +28,7 @@ _NAMES_SHOWN = 5
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes the state dict as one safetensors file, with tied tensors once. The file appears whole or not at all."""
     check_model(model)
-    target, state = _path(path).resolve(), model.state_dict(keep_vars=True)
+    target, state = _path(path), model.state_dict(keep_vars=True)
     tensors, storages = {}, set()
     for name, *_ in _aliases(state.items()):
         tensor = state[name]
@@ -36,7 +37,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         storage = tensor.untyped_storage().data_ptr()  # safetensors refuses tensors that share one
         tensors[name] = tensor.detach().to("cpu", copy=storage in storages).contiguous()
         storages.add(storage)
-    with _replacing(target) as draft:
+    with replacing(target) as draft:
         try:
             save_file(tensors, str(draft), {"format": "pt"})
         except SafetensorError as error:
