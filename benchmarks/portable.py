@@ -10,7 +10,6 @@ import contextlib
 import csv
 import statistics
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from kirigemm.bench import screening, suite, timing
 from kirigemm.bind import bind
 from kirigemm.hardware import Gpu
 from kirigemm.kernels import portable
-from kirigemm.kernels.gemm import Gemm, View
+from kirigemm.kernels.gemm import packed
 from kirigemm.problem import LAYOUTS, Limits, Problem
 
 _COLUMNS = ("m", "n", "k", "dtype", "sparse", "layout", "tile_m", "tile_n", "split_k", "stages", "us")
@@ -47,14 +46,12 @@ def problems() -> Iterator[tuple[str, Problem]]:
 
 def launches(problem: Problem, gpu: Gpu, every: bool) -> dict[Any, Any]:
     """The model's pick comes first. A sweep leaves out tiles that are far too tall or short, and the longest m."""
-    m, n, k, kind = problem.m, problem.n, problem.k, problem.kind
+    m, kind = problem.m, problem.kind
     configs = [kg.select(problem, gpu, family="portable").config]
     if every and m <= 4096:
         offered = portable.candidates(kind, gpu, Limits())
         configs += [config for config in offered if min(m / 8, 64) <= config.tile_m <= max(2 * m, 16)]
-    x = View(kind.x, (k, 1) if kind.x_is_k_major else (1, m))
-    w = View(kind.w, (0, 0) if kind.sparse else (k, 1) if kind.w_is_k_major else (1, n))
-    return {config: portable.launch(Gemm(problem, x, w, View(kind.out, (n, 1))), config, gpu) for config in configs}
+    return {config: portable.launch(packed(problem), config, gpu) for config in configs}
 
 
 def measure(problem: Problem, by_config: dict[Any, Any]) -> tuple[float, dict[Any, float]]:
@@ -109,9 +106,7 @@ def main() -> None:
     options = parser.parse_args()
     gpu = kg.gpu(options.compile_for) if options.compile_for else cards.present_gpu(torch.cuda.current_device())
     cases = [(group, problem, launches(problem, gpu, bool(options.every))) for group, problem in problems()]
-    with ThreadPoolExecutor() as pool:
-        sources = {launch.source for *_, by_config in cases for launch in by_config.values()}
-        list(pool.map(lambda source: jit.cubin(source, gpu.arch), sources))
+    jit.compile_all({launch.source for *_, by_config in cases for launch in by_config.values()}, gpu.arch)
     if options.compile_for:
         return
 

@@ -21,24 +21,20 @@ _ONCE_US = 1000.0  # and only once if it also takes longer than this
 
 def time_configs(problem: Problem, configs: Sequence[Name], gpu: Gpu, device: int) -> dict[Name, float]:
     """Configs of any family on one dense product, whose inputs' lines must be multiples of 16 bytes."""
-    gemm, kind = packed(problem), problem.kind
-    x = operands.random((problem.batch * problem.m, problem.k), kind.x, device)
-    weights = timing.rotation(operands.random((problem.batch * problem.n, problem.k), kind.w, device))
-    out = x.new_empty(problem.batch * problem.m, problem.n, dtype=operands.torch_type(kind.out))
+    gemm, buffers = packed(problem), operands.Buffers(problem, device)
     # Shuffled, so that a drifting clock does not follow the model's order.
     built = {config: steps.build(gemm, gpu, config) for config in random.Random(0).sample(configs, len(configs))}
-    scratch = x.new_empty(max(each.scratch_bytes for each in built.values()), dtype=torch.uint8)
+    scratch = torch.empty(max(each.scratch_bytes for each in built.values()), dtype=torch.uint8, device=device)
     unused = [0] * (len(Slot) - Slot.SCALARS)
-    calls = [(x.data_ptr(), copy.data_ptr(), out.data_ptr(), *unused, scratch.data_ptr()) for copy in weights]
+    calls = [(*addresses, *unused, scratch.data_ptr()) for addresses in buffers.addresses]
     stream = timing.stream().cuda_stream
-    torch.cuda.synchronize(device)
 
     def contender(launches: steps.Steps) -> Callable[[int], None]:
         run = bind_steps(launches, device)
         run(stream, *calls[0])
         return lambda copy: run(stream, *calls[copy])
 
-    return screened({config: contender(launches) for config, launches in built.items()}, len(weights))
+    return screened({config: contender(launches) for config, launches in built.items()}, len(calls))
 
 
 def screened(contenders: Mapping[Name, Callable[[int], object]], copies: int) -> dict[Name, float]:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from rich.progress import track
 
-from kirigemm import cards, jit, runtime, selection, sparse
+from kirigemm import cards, jit, runtime, selection
 from kirigemm.bench import operands, screening, suite, timing
 from kirigemm.bench.score import code_of, read_or_exit, sources_of
 from kirigemm.bind import bind
@@ -28,27 +28,21 @@ def time_configs(problem: Problem, device: int) -> dict[hopper.Config, float]:
 
     The lines of the problem's inputs must be multiples of 16 bytes, and a sparse problem must not be a batch.
     """
-    gpu = cards.present_gpu(device)
-    gemm, kind, batch = packed(problem), problem.kind, problem.batch
-    x = operands.random((batch * problem.m, problem.k), kind.x, device)
-    w = operands.random((batch * problem.n, problem.k), kind.w, device)
-    out = x.new_empty(batch * problem.m, problem.n, dtype=operands.torch_type(kind.out))
-    weights = timing.rotation(sparse.compress(sparse.prune(w)).data if problem.sparse else w)
-    x_address, out_address, w_addresses = x.data_ptr(), out.data_ptr(), [copy.data_ptr() for copy in weights]
-    stream = timing.stream().cuda_stream
+    gpu, gemm, buffers = cards.present_gpu(device), packed(problem), operands.Buffers(problem, device)
+    copies, stream = len(buffers.addresses), timing.stream().cuda_stream
 
     def contender(config: hopper.Config) -> Callable[[int], None]:
         launcher = bind(hopper.launch(gemm, config, gpu), device)
-        return lambda copy: launcher(stream, x_address, w_addresses[copy], out_address)
+        return lambda copy: launcher(stream, *buffers.addresses[copy])
 
     choices = selection.rank(problem, gpu, top=None)
     pick, expected_us = choices[0].config, choices[0].latency_us
     random.Random(0).shuffle(choices)  # so that a drifting clock does not follow the model's order
     contenders = {choice.config: contender(choice.config) for choice in choices}
-    screened = timing.compare(contenders, len(weights), expected_us, turns=2, turn_us=min(16 * expected_us, 200))
+    screened = timing.compare(contenders, copies, expected_us, turns=2, turn_us=min(16 * expected_us, 200))
 
     fastest = sorted(screened, key=screened.__getitem__)[:_FINALISTS]
-    return screening.refined(screened, {config: contenders[config] for config in (*fastest, pick)}, len(weights), 6)
+    return screening.refined(screened, {config: contenders[config] for config in (*fastest, pick)}, copies, 6)
 
 
 def main(

@@ -141,18 +141,13 @@ _compiled = functools.cache(triton_matmul.compiled)
 
 def time_configs(problem: Problem, variant: Variant, configs: list[Config], arch: str) -> dict[Config, float]:
     """Leaves out the configs that cannot launch."""
-    a, b = (operands.random((rows * problem.k,), problem.kind.x) for rows in (problem.m, problem.n))
-    c = a.new_empty(problem.m * problem.n, dtype=operands.torch_type(problem.kind.out))
-    weights = timing.rotation(b)
-    a_address, c_address, b_addresses = a.data_ptr(), c.data_ptr(), [copy.data_ptr() for copy in weights]
-    stream = timing.stream().cuda_stream
+    buffers, stream = operands.Buffers(problem), timing.stream().cuda_stream
     # A compiled kernel still takes a value for each constant, and ignores it.
     rest = (*triton_matmul.integers(problem), *[None] * 5)
-    torch.cuda.synchronize()
 
     def contender(kernel: Any, programs: int) -> Callable[[int], None]:
         launch = kernel[programs, 1, 1]
-        return lambda copy: launch(a_address, b_addresses[copy], c_address, *rest, stream=stream)
+        return lambda copy: launch(*buffers.addresses[copy], *rest, stream=stream)
 
     contenders = {}
     for config in random.Random(problem.flops).sample(configs, len(configs)):
@@ -164,7 +159,7 @@ def time_configs(problem: Problem, variant: Variant, configs: list[Config], arch
             continue
         programs = triton.cdiv(problem.m, config.block_m) * triton.cdiv(problem.n, config.block_n)
         contenders[config] = contender(kernel, programs)
-    return screening.screened(contenders, len(weights))
+    return screening.screened(contenders, len(buffers.addresses))
 
 
 def main(
