@@ -50,6 +50,7 @@ OUTPUTS = (BF16, FP16, FP32, *FP8, INT8, INT32)  # what they write, and read in 
 FP64 = DType("fp64", "float64", 64)
 E4M3_FNUZ = DType("e4m3fnuz", "float8_e4m3fnuz", 8)
 E5M2_FNUZ = DType("e5m2fnuz", "float8_e5m2fnuz", 8)
+FP8_FNUZ = (E4M3_FNUZ, E5M2_FNUZ)  # AMD's encodings
 E2M3 = DType("e2m3", "float6_e2m3fn", 6)
 E3M2 = DType("e3m2", "float6_e3m2fn", 6)
 E2M1 = DType("e2m1", "float4_e2m1fn", 4)
@@ -57,7 +58,7 @@ INT4 = DType("int4", "int4", 4)
 INT64 = DType("int64", "int64", 64)
 COMPLEX64 = DType("complex64", "complex64", 64)
 COMPLEX128 = DType("complex128", "complex128", 128)
-ALL = (*INPUTS, INT32, FP64, E4M3_FNUZ, E5M2_FNUZ, E2M3, E3M2, E2M1, INT4, INT64, COMPLEX64, COMPLEX128)
+ALL = (*INPUTS, INT32, FP64, *FP8_FNUZ, E2M3, E3M2, E2M1, INT4, INT64, COMPLEX64, COMPLEX128)
 
 _BY_SPELLING = {
     **{spelling: dtype for dtype in reversed(ALL) for spelling in (dtype.name, dtype.array_name, dtype.ptx_name)},

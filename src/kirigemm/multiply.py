@@ -22,12 +22,6 @@ class Bound(NamedTuple):
     config: Any
 
 
-def multiply(call: Call) -> Any:
-    """By the short way if it can."""
-    y = warm.run(warm.plans, call)
-    return cold(call) if y is None else y
-
-
 def cold(call: Call) -> Any:
     call = call._replace(settings=call.settings or settings.current())  # read once, since another thread may change it
     product = read_product(call)

@@ -15,8 +15,7 @@ from kirigemm.runtime.arrays import Array, contiguous_strides
 from kirigemm.sparse import SparseMatrix
 from kirigemm.terms import Result, element_type, read_activation, read_array, read_terms, view_of
 
-_AMD_FP8 = (dtypes.E4M3_FNUZ, dtypes.E5M2_FNUZ)
-_OPERAND_TYPES = (*(dtype for dtype in dtypes.INPUTS if dtype is not dtypes.TF32), *_AMD_FP8)
+_OPERAND_TYPES = (*(dtype for dtype in dtypes.INPUTS if dtype is not dtypes.TF32), *dtypes.FP8_FNUZ)
 _SLOTS = {"a": Slot.X, "b": Slot.W, "out": Slot.OUT, "scale_a": Slot.SCALE_X, "scale_b": Slot.SCALE_W}
 _SLOTS |= {"alpha": Slot.ALPHA, "bias": Slot.BIAS, "beta": Slot.BETA, "c": Slot.C}
 _EXCHANGED = {"a": Slot.W, "b": Slot.X, "scale_a": Slot.SCALE_W, "scale_b": Slot.SCALE_X}
@@ -150,7 +149,7 @@ def _check_pair(left: _Operand, right: _Operand) -> None:
             f"Cannot multiply {left} by {right}: the last dimension of {left.name} ({left.shape[-1]}) "
             f"must equal dimension {right.k_axis} of {right.name} ({right.shape[-1]})."
         )
-    if left.dtype is not right.dtype and {left.dtype, right.dtype} not in (set(dtypes.FP8), set(_AMD_FP8)):
+    if left.dtype is not right.dtype and {left.dtype, right.dtype} not in (set(dtypes.FP8), set(dtypes.FP8_FNUZ)):
         raise InputTypeError(
             f"{left.name} is {left.dtype.array_name} but {right.name} is {right.dtype.array_name}; "
             "they must have one element type, or be an e4m3 and an e5m2 of one vendor."

@@ -6,6 +6,7 @@ from typing import Any
 from kirigemm import multiply
 from kirigemm.activation import Activation
 from kirigemm.call import Call
+from kirigemm.warm import is_traced as _is_traced
 from kirigemm.warm import plans as _plans
 from kirigemm.warm import run as _run_warm
 
@@ -63,12 +64,6 @@ def matmul(
             False, tf32, fast_accumulate, activation, out_dtype, config, None)  # fmt: skip
     y = None if _is_traced() else _run_warm(_plans, call)
     return _general(Call(*call)) if y is None else y
-
-
-def _is_traced() -> bool:
-    """Whether torch.compile or a dispatch mode is recording. Either would miss a launch from the warm way."""
-    torch = sys.modules.get("torch")
-    return torch is not None and (torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0)
 
 
 def _general(call: Call) -> Any:

@@ -18,7 +18,7 @@ MAX_SIZE = 2**31 - 1024
 # Of `a[m, k] @ b[k, n]`, a letter each: "n" if it is row-major, "t" if it is the transpose of a row-major matrix.
 LAYOUTS = ("nt", "nn", "tt", "tn")
 
-_MIXABLE = ((*dtypes.FP8, dtypes.E2M3, dtypes.E3M2, dtypes.E2M1), (dtypes.E4M3_FNUZ, dtypes.E5M2_FNUZ))
+_MIXABLE = ((*dtypes.FP8, dtypes.E2M3, dtypes.E3M2, dtypes.E2M1), dtypes.FP8_FNUZ)
 
 
 class Kind(NamedTuple):

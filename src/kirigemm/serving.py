@@ -120,7 +120,7 @@ class Plan:
     ) -> Any:
         """Takes arguments like those that it was planned with, at any addresses and with any values."""
         call = (a, b, out, scale_a, scale_b, alpha, bias, beta, c) + self._fixed  # noqa: RUF005  (quicker than unpacking)
-        if ops._is_traced():
+        if warm.is_traced():
             return ops._general(Call(*call)._replace(config=self.config, settings=None))
         y = warm.run(self._table, call)
         return self._checked(Call(*call)) if y is None else y

@@ -26,6 +26,12 @@ _calls = _native.WarmCalls(SparseMatrix, settings.scoped, settings.process)
 run = _calls.run  # takes a table and a `Call`, or a plain tuple of its fields, and gives the result or None
 
 
+def is_traced() -> bool:
+    """Whether torch.compile or a dispatch mode is recording. Either would miss a launch from `run`."""
+    torch = sys.modules.get("torch")
+    return torch is not None and (torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0)
+
+
 def remember(table: Table, call: Call, product: Product, sequence: _native.Sequence, scratch_bytes: int) -> None:
     """Lets `run` serve calls like this one, which has passed every check."""
     like = product.dense

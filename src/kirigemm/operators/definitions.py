@@ -19,7 +19,8 @@ from kirigemm.errors import InputError
 from kirigemm.sparse import SparseMatrix
 
 STAND_INS = (FakeTensor, FunctionalTensor)
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FLOATS_BY_NAME = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+FLOATS = tuple(FLOATS_BY_NAME.values())
 
 
 class Arguments(NamedTuple):
@@ -83,13 +84,9 @@ def to_dense(matrix: SparseMatrix) -> Tensor:
     return dense.t() if matrix.transposed else dense
 
 
-def is_traced() -> bool:
-    return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
-
-
 def is_recorded(tensors: Sequence[Tensor]) -> bool:
     """Whether only the operator will do: a tracer is at work, or a tensor has no values."""
-    return is_traced() or any(type(tensor) in STAND_INS or tensor.is_meta for tensor in tensors)
+    return warm.is_traced() or any(type(tensor) in STAND_INS or tensor.is_meta for tensor in tensors)
 
 
 def run(call: Call) -> Any:
@@ -101,15 +98,18 @@ def run(call: Call) -> Any:
 
 
 def _run(call: Call) -> Any:
-    y = None if torch.compiler.is_dynamo_compiling() else warm.run(warm.plans, call)
+    if torch.compiler.is_dynamo_compiling():
+        return _hidden_run(call)
+    y = warm.run(warm.plans, call)
     if y is not None:
         return y
     # torch.compile would otherwise try to compile every function that a cold call runs, the model's included.
-    return _hidden_multiply(call) if "torch._dynamo" in sys.modules else multiply.multiply(call)
+    return _hidden_cold(call) if "torch._dynamo" in sys.modules else multiply.cold(call)
 
 
-# Unlike torch.compiler.disable, this imports nothing until it is called.
-_hidden_multiply = torch._compile._disable_dynamo(multiply.multiply)
+# Unlike torch.compiler.disable, these import nothing until they are called.
+_hidden_run = torch._compile._disable_dynamo(_run)
+_hidden_cold = torch._compile._disable_dynamo(multiply.cold)
 
 
 def _multiply(*values: Any) -> Any:

@@ -18,13 +18,13 @@ from kirigemm.call import ARRAYS, Call
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError
 from kirigemm.operands import result_dtype
 from kirigemm.operators import layers
-from kirigemm.operators.definitions import FLOATS, STAND_INS, Arguments, is_recorded, is_traced, run
+from kirigemm.operators.definitions import FLOATS, FLOATS_BY_NAME, STAND_INS, Arguments, is_recorded, run
 from kirigemm.operators.gradients import differentiable
 from kirigemm.problem import _flag
 from kirigemm.sparse import SparseMatrix
 from kirigemm.terms import read_activation
+from kirigemm.warm import is_traced
 
-_FLOATS_BY_NAME = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _TAKEN = (Tensor, torch.nn.Parameter, *STAND_INS)
 
 
@@ -70,8 +70,8 @@ def _autocast(call: Call) -> Call:
         return call
     if isinstance(other, Tensor) and other.dtype in FLOATS:
         a, b = _cast(a, dtype), _cast(b, dtype)
-    elif isinstance(other, SparseMatrix) and other.dtype in _FLOATS_BY_NAME:
-        dense = _cast(dense, _FLOATS_BY_NAME[other.dtype])
+    elif isinstance(other, SparseMatrix) and other.dtype in FLOATS_BY_NAME:
+        dense = _cast(dense, FLOATS_BY_NAME[other.dtype])
         a, b = (other, dense) if isinstance(a, SparseMatrix) else (dense, other)
     else:
         return call

@@ -13,7 +13,7 @@ from kirigemm.errors import InputError, InputTypeError
 
 _STRINGS = {
     **{element_type(member): string for string, member in BY_STRING.items()},
-    **dict.fromkeys((*dtypes.FP8, dtypes.E4M3_FNUZ, dtypes.E5M2_FNUZ), "f8"),
+    **dict.fromkeys((*dtypes.FP8, *dtypes.FP8_FNUZ), "f8"),
 }
 
 

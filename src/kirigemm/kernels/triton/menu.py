@@ -16,7 +16,6 @@ from kirigemm.problem import Kind, Limits
 # On AMD cards every tile uses the 16x16 instructions, so tiles of one depth all add in the same order.
 INSTRUCTION_ROWS = 16
 
-_FNUZ = (dtypes.E4M3_FNUZ, dtypes.E5M2_FNUZ)
 _SIDES = (16, 32, 64, 128, 256)
 _STEP_BYTES = (64, 128, 256, 512)  # along k
 _INVARIANT_STEP_BYTES = 128
@@ -30,7 +29,7 @@ def refusal(kind: Kind, gpu: Gpu) -> str | None:
         return "The Triton family, which serves AMD cards, multiplies dense matrices only."
     if kind.scale_block:
         return "The Triton family does not apply block scales."
-    if not {kind.x, kind.w} <= {*dtypes.INPUTS, *_FNUZ} or kind.out not in dtypes.OUTPUTS:
+    if not {kind.x, kind.w} <= {*dtypes.INPUTS, *dtypes.FP8_FNUZ} or kind.out not in dtypes.OUTPUTS:
         return f"The Triton family does not multiply {kind.x} by {kind.w} into {kind.out}."
     if not gpu.flops_per_cycle(kind.x):
         return f"{gpu.title} ({gpu.arch}) does not multiply {kind.x}."
@@ -38,7 +37,7 @@ def refusal(kind: Kind, gpu: Gpu) -> str | None:
 
 
 def type_refusal(dtype: DType, gpu: Gpu) -> str | None:
-    if gpu.vendor == "nvidia" and dtype in (*_FNUZ, dtypes.E4M3) and not is_native(dtype, gpu):
+    if gpu.vendor == "nvidia" and dtype in (*dtypes.FP8_FNUZ, dtypes.E4M3) and not is_native(dtype, gpu):
         return f"Triton has no {dtype} on {gpu.title} ({gpu.arch})."
     return None
 
