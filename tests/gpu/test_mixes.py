@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import random
 
 import pytest
@@ -18,6 +19,7 @@ from kirigemm.settings import Settings  # noqa: E402
 pytestmark = pytest.mark.gpu
 
 SIZES = (1, 2, 7, 8, 16, 33, 64, 65, 100, 128, 129, 200, 257, 520)
+LARGE_SIZES = (5, 136, 777, 1024, 1400)
 MIXES_OF_A_KIND = 24
 KINDS_OF_A_CASE = 11
 # The default families take 88 kinds, which is 2,112 mixes.
@@ -63,3 +65,12 @@ def test_mixes_agree_with_float64(family, part):
             if fault := mix.run(config=config) or mix.run(config=config):  # cold, and then warm
                 faults[str(mix.kind)].append(f"{mix} with {config}: {fault}")
     assert not faults, "\n".join(f"{kind}: {len(found)} fail, as\n  {found[0]}" for kind, found in faults.items())
+
+
+@pytest.mark.parametrize("part", range(8))
+def test_large_mixes_agree_with_float64_under_the_models_own_picks(part):
+    """With a batch, these take many waves of tiles, and the model decides whether to fold it."""
+    numbers = range(part * KINDS_OF_A_CASE, (part + 1) * KINDS_OF_A_CASE)
+    for number, turn in itertools.product(numbers, range(2)):
+        mix = Mix(draw_kind(number), 10_000 + 2 * number + turn, "cuda", LARGE_SIZES)
+        assert (fault := mix.run()) is None, f"{mix.kind}\n{mix}\n{fault}"
