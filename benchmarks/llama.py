@@ -20,6 +20,7 @@ from kirigemm.bench import timing
 SHAPES = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
 PREFILL_TOKENS = 2048
+TRAINED_LAYERS = 4
 DECODES = ((1, 256), (16, 256), (16, 2048))  # the batch, and the length of the static cache
 TURNS = 15
 
@@ -62,6 +63,19 @@ def prefill(model: torch.nn.Module) -> Step:
     return lambda model: model(tokens, use_cache=False, logits_to_keep=1).logits
 
 
+def training(model: torch.nn.Module) -> Step:
+    tokens = torch.randint(model.config.vocab_size, (1, PREFILL_TOKENS), device=model.device)
+
+    @torch.enable_grad()
+    def step(model: torch.nn.Module) -> torch.Tensor:
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        model.zero_grad()
+        return loss
+
+    return step
+
+
 def within(mode: Callable[[Step], Step], model: torch.nn.Module) -> Step:
     """So few tokens that the host's time is all that counts."""
     tokens = torch.randint(model.config.vocab_size, (1, 16), device=model.device)
@@ -101,7 +115,7 @@ def show(case: str, **figures: float) -> None:
 
 
 def show_gains(case: str, times_us: dict[str, float]) -> None:
-    gains = {name: times_us["cublas"] / times_us[name] for name in ("dense", "2:4")}
+    gains = {name: times_us["cublas"] / times_us[name] for name in times_us if name != "cublas"}
     show(case, cublas_ms=times_us["cublas"] / 1000, **gains)
 
 
@@ -120,6 +134,11 @@ def main() -> None:
         show_gains(f"decode at batch {batch}, eager", eager_us(models, decode(model, batch, length, False)))
     for case, mode in (("autocast", torch.autocast("cuda", torch.bfloat16)), ("autograd", torch.enable_grad())):
         show_gains(f"16 tokens under {case}, eager", eager_us(models, within(mode, model)))
+    del model, models
+    # A 2:4 weight takes no gradient, so that model would have less to do.
+    pair = {name: build(TRAINED_LAYERS, "cuda") for name in ("cublas", "dense")}
+    kgt.accelerate(pair["dense"])
+    show_gains(f"forward and backward pass of {PREFILL_TOKENS}, eager", eager_us(pair, training(pair["cublas"])))
 
 
 if __name__ == "__main__":
