@@ -71,6 +71,7 @@ class Mix:
             self.b = self.b.mT if isinstance(self.b, torch.Tensor) else self.b.T
         w = w.mT if w.dim() > 1 else w
         self._sums, self._magnitudes = x @ w, x.abs() @ w.abs()
+        self._like_terms = k if x.stride(-1) == w.stride(-2 if w.dim() > 1 else -1) == 0 else 0
         self._is_matrix = min(x.dim(), w.dim()) > 1
         self.keywords = {"tf32": kind.quick, "fast_accumulate": kind.quick, "out_dtype": kind.out}
         self._values = {}
@@ -203,6 +204,8 @@ class Mix:
         error = 2**-9 if in_tf32 else {torch.int8: 0, E4M3: 2**-10, E5M2: 2**-10}.get(kind.x, 2**-19)
         slack = error * self._magnitudes * abs(scale)
         slack = slack + 2**-21 * (abs(self._sums * scale) + sum(map(abs, added)))
+        if kind.quick and kind.x in (E4M3, E5M2) and self._like_terms:  # then no two truncations cancel
+            slack = slack + self._like_terms * 2**-14 * abs(self._sums * scale)
         function = self.keywords.get("activation", "identity")
         function = kg.Activation(function) if isinstance(function, str) else function
         if function.name in ("identity", "relu"):
