@@ -79,7 +79,11 @@ def test_the_bound_is_named(shape, bound):
 
 def test_each_choice_states_its_evidence():
     problem = kg.Problem(16, 4096, 4096)
-    assert [kg.select(problem, name).evidence for name in ("H200", "h100-sxm")] == ["calibrated", "datasheet"]
+    assert [kg.select(problem, name).evidence for name in ("H200", "h100", "h100-pcie")] == [
+        "calibrated",
+        "calibrated",
+        "datasheet",
+    ]
 
 
 @pytest.mark.parametrize("sparse", [False, True])

@@ -50,7 +50,7 @@ def test_predictions_are_near_public_timings_that_were_not_fitted(name):
     assert not {(each.n, each.k) for each, _ in fitted} & {(each.n, each.k) for each, _ in held_out}
     errors = public_timings.errors(kg.gpu(name), held_out)
     assert errors.model <= min(0.2, errors.roofline)
-    assert kg.gpu(name).evidence == "datasheet"
+    assert kg.gpu(name).evidence == ("calibrated" if name == "h100-sxm" else "datasheet")  # on our own timings
 
 
 def test_a_public_cards_constants_are_those_that_the_fit_gives():

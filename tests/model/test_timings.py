@@ -13,20 +13,21 @@ from kirigemm.errors import FormatError
 from kirigemm.model import timings
 
 FOLDER = Path(__file__).parents[2] / "timings"
-FITTED = ("fit", "fit2", "fit3")
+FITTED = ("h200-fit", "h200-fit2", "h200-fit3", "h100-fit", "h100-fit2")
+TESTS = ("h200-test", "h100-test")
 
 
 @functools.cache
 def committed(name):
-    return timings.read(FOLDER / f"h200-{name}.csv.gz")
+    return timings.read(FOLDER / f"{name}.csv.gz")
 
 
 def sample(count):
-    problems = itertools.islice(committed("fit").times_us.items(), 122, 122 + count)  # past the benchmark's shapes
-    return dataclasses.replace(committed("fit"), times_us=dict(problems))
+    problems = itertools.islice(committed("h200-fit").times_us.items(), 122, 122 + count)  # past the benchmark's shapes
+    return dataclasses.replace(committed("h200-fit"), times_us=dict(problems))
 
 
-@pytest.mark.parametrize("name", [*FITTED, "test"])
+@pytest.mark.parametrize("name", [*FITTED, *TESTS])
 def test_the_timings_are_of_the_kernels_as_they_are(name):
     code = score.code_of(committed(name).times_us)
     assert committed(name).code == code, "The kernels changed. Sweep and fit again, as docs/model.md describes."
@@ -34,28 +35,37 @@ def test_the_timings_are_of_the_kernels_as_they_are(name):
 
 def test_no_weight_of_the_test_was_fitted():
     fitted = {(problem.n, problem.k) for name in FITTED for problem in committed(name).times_us}
-    assert not fitted & {(problem.n, problem.k) for problem in committed("test").times_us}
+    assert not fitted & {(problem.n, problem.k) for name in TESTS for problem in committed(name).times_us}
 
 
-@pytest.mark.parametrize("group", ["Dense", "2:4"])
-def test_picks_and_predictions_on_shapes_that_were_not_fitted(group):
-    result = score.score(committed("test"), score.timed_gpu(committed("test")), group)
+@pytest.mark.parametrize(
+    ("name", "group", "mean", "fifth_percentile"),
+    [
+        ("h200-test", "Dense", 0.98, 0.92),
+        ("h200-test", "2:4", 0.98, 0.92),
+        ("h100-test", "Dense", 0.97, 0.90),  # short of the others, as docs/performance.md says
+        ("h100-test", "2:4", 0.98, 0.92),
+    ],
+)
+def test_picks_and_predictions_on_shapes_that_were_not_fitted(name, group, mean, fifth_percentile):
+    result = score.score(committed(name), score.timed_gpu(committed(name)), group)
     assert result.problems >= 200
     assert result.untimed_picks == 0
-    assert result.mean_quality >= 0.98
-    assert result.fifth_percentile_quality >= 0.92
+    assert result.mean_quality >= mean
+    assert result.fifth_percentile_quality >= fifth_percentile
     assert result.median_error <= 0.08
 
 
-def test_picks_and_predictions_in_other_types_layouts_and_batches():
-    result = score.score(committed("test"), score.timed_gpu(committed("test")), "Other kinds")
+@pytest.mark.parametrize("name", TESTS)
+def test_picks_and_predictions_in_other_types_layouts_and_batches(name):
+    result = score.score(committed(name), score.timed_gpu(committed(name)), "Other kinds")
     assert result.problems >= 60
     assert result.mean_quality >= 0.96
     assert result.median_error <= 0.08
 
 
 def test_the_fit_mends_wrong_constants():
-    measured, gpu = sample(40), score.timed_gpu(committed("fit"))
+    measured, gpu = sample(40), score.timed_gpu(committed("h200-fit"))
     constants = dataclasses.replace(gpu.constants, clock_mhz=900.0, dram_speed=0.5, launch_us=3.0)
     wrong = dataclasses.replace(gpu, constants=constants)
     assert score.score(measured, wrong, "Dense").median_error > 0.4

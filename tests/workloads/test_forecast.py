@@ -121,10 +121,11 @@ def test_llamas_total_is_within_8_percent_of_its_timings(tokens):
 
 
 def test_the_stated_errors_are_the_published_ones():
-    errors = (f"{KNOWN_ERRORS['h200', 'hopper', group].median:.1%}" for group in ("dense", "2:4", "other"))
+    errors = (f"{error.median:.1%}" for (_, family, _), error in KNOWN_ERRORS.items() if family == "hopper")
     assert f"predicted time | {' | '.join(errors)} |" in (ROOT / "docs/performance.md").read_text()
     public = re.findall(r"^\| `(\S+)` \|[^|]+\| \d+ \| (\S+%) \|", (ROOT / "docs/model.md").read_text(), re.MULTILINE)
-    assert {gpu: f"{error.median:.1%}" for (gpu, *_), error in KNOWN_ERRORS.items() if gpu != "h200"} == dict(public)
+    stated = {gpu: f"{error.median:.1%}" for (gpu, family, _), error in KNOWN_ERRORS.items() if family != "hopper"}
+    assert stated == {gpu: error for gpu, error in public if gpu != "h100-sxm"}
 
 
 def test_names_stay_text(tmp_path):

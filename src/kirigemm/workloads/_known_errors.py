@@ -11,14 +11,19 @@ class KnownError(NamedTuple):
     against: str
 
 
+_DENSE = "these kernels' timings in bf16"
+_SPARSE = "these kernels' timings in 2:4 bf16"
+_OTHER = "their timings in other types, layouts and batches"
 _NVIDIA = "public timings of NVIDIA's library in bf16, not of these kernels"
 
 # By card, family and `_group`.
 KNOWN_ERRORS: dict[tuple[str, str | None, str], KnownError] = {
-    ("h200", "hopper", "dense"): KnownError(0.043, "these kernels' timings in bf16"),
-    ("h200", "hopper", "2:4"): KnownError(0.030, "these kernels' timings in 2:4 bf16"),
-    ("h200", "hopper", "other"): KnownError(0.047, "their timings in other types, layouts and batches"),
-    ("h100-sxm", "hopper", "dense"): KnownError(0.148, _NVIDIA),
+    ("h200", "hopper", "dense"): KnownError(0.043, _DENSE),
+    ("h200", "hopper", "2:4"): KnownError(0.030, _SPARSE),
+    ("h200", "hopper", "other"): KnownError(0.047, _OTHER),
+    ("h100-sxm", "hopper", "dense"): KnownError(0.052, _DENSE),
+    ("h100-sxm", "hopper", "2:4"): KnownError(0.040, _SPARSE),
+    ("h100-sxm", "hopper", "other"): KnownError(0.053, _OTHER),
     ("a100", "portable", "dense"): KnownError(0.120, _NVIDIA),
     ("l40s", "portable", "dense"): KnownError(0.096, _NVIDIA),
     ("mi355x", "triton", "dense"): KnownError(0.120, "public timings of AITER in bf16, not of these kernels"),
