@@ -43,6 +43,7 @@ def test_a_slower_card_is_learnt(card, family, monkeypatch, tmp_path):
     _pretend(truth := _slower(gpu), monkeypatch.setattr)
     result = calibration.calibrate(gpu, 0, family, 60, lambda *_: None)
     assert result.improved
+    assert result.after.error < 0.05 < result.before.error
     assert result.after.error < result.before.error / 3
     hardware.write(result.gpu, tmp_path / "mine.toml")
     choice = kg.select(problem, tmp_path / "mine.toml")
