@@ -40,6 +40,12 @@ constexpr int jit_optimization_level = 7;
 constexpr int launch_cooperative = 2;
 constexpr int launch_cluster = 4;
 constexpr int launch_dependent = 6;
+constexpr int capture_active = 1;
+constexpr int edge_dependent = 1;
+
+struct GraphEdge {
+  unsigned char from_port, to_port, type, reserved[5];
+};
 
 struct LaunchAttribute {
   int id;

@@ -52,6 +52,9 @@ KG_CUDA(cuda_capture_mode, cuThreadExchangeStreamCaptureMode, true, int*)
 KG_CUDA(function_set_attribute, cuFuncSetAttribute, true, void*, int, int)
 KG_CUDA(function_parameter, cuFuncGetParamInfo, false, void*, size_t, size_t*, size_t*)
 KG_CUDA(launch_extended, cuLaunchKernelEx, false, const cuda::LaunchConfig*, void*, void**, void**)
+KG_CUDA(capture_info, cuStreamGetCaptureInfo_v3, false, void*, int*, uint64_t*, void**, void* const**,
+        const cuda::GraphEdge**, size_t*)
+KG_CUDA(node_dependencies, cuGraphNodeGetDependencies_v2, false, void*, void**, cuda::GraphEdge*, size_t*)
 KG_CUDA(active_clusters, cuOccupancyMaxActiveClusters, false, int*, void*, const cuda::LaunchConfig*)
 KG_CUDA(encode_tensor_map, cuTensorMapEncodeTiled, false, void*, int, uint32_t, void*, const uint64_t*,
         const uint64_t*, const uint32_t*, const uint32_t*, int, int, int, int)

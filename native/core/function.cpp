@@ -43,6 +43,34 @@ struct Config : cuda::LaunchConfig {
   cuda::LaunchAttribute storage[3];
 };
 
+Status launch_as(const Driver& driver, const Config& config, void* kernel, void** parameters, void** extra) {
+  const unsigned *grid = config.grid, *block = config.block;
+  if (config.attribute_count == 0)
+    return driver.launch(kernel, grid[0], grid[1], grid[2], block[0], block[1], block[2], config.smem_bytes,
+                         config.stream, parameters, extra);
+  if (driver.is_cuda()) return driver.launch_extended(&config, kernel, parameters, extra);
+  if (extra) return failure(Code::unsupported, "HIP's cooperative launch takes no extra arguments");
+  return driver.launch_cooperative(kernel, grid[0], grid[1], grid[2], block[0], block[1], block[2], config.smem_bytes,
+                                   config.stream, parameters);
+}
+
+// Gives the one node that the next launch on a stream would follow in a graph, or null.
+void* last_captured(const Driver& driver, void* stream) {
+  int status = 0;
+  void* const* nodes = nullptr;
+  size_t count = 0;
+  if (!stream || !driver.capture_info) return nullptr;
+  const bool knows = driver.capture_info(stream, &status, nullptr, nullptr, &nodes, nullptr, &count).ok();
+  return knows && status == cuda::capture_active && count == 1 ? nodes[0] : nullptr;
+}
+
+bool is_dependent(const Driver& driver, void* node) {
+  void* earlier = nullptr;
+  cuda::GraphEdge edge{};
+  size_t count = 1;
+  return driver.node_dependencies(node, &earlier, &edge, &count).ok() && edge.type == cuda::edge_dependent;
+}
+
 }  // namespace
 
 Status Function::check(const LaunchShape& shape) const {
@@ -103,17 +131,18 @@ Status Function::launch(const Scope& scope, const LaunchShape& shape, void* stre
   const Driver& driver = scope.driver();
   Config config(shape, stream);
   if (volume(shape.cluster) > 1) config.add(cuda::launch_cluster, shape.cluster);
-  if (shape.dependent && driver.is_cuda() && device_->info().major >= 9) config.add(cuda::launch_dependent);
   if (shape.cooperative) config.add(cuda::launch_cooperative);
+  if (!shape.dependent || !driver.is_cuda() || device_->info().major < 9)
+    return launch_as(driver, config, handle_, parameters, extra);
 
-  const unsigned *grid = config.grid, *block = config.block;
-  if (config.attribute_count == 0)
-    return driver.launch(handle_, grid[0], grid[1], grid[2], block[0], block[1], block[2], config.smem_bytes, stream,
-                         parameters, extra);
-  if (driver.is_cuda()) return driver.launch_extended(&config, handle_, parameters, extra);
-  if (extra) return failure(Code::unsupported, "HIP's cooperative launch takes no extra arguments");
-  return driver.launch_cooperative(handle_, grid[0], grid[1], grid[2], block[0], block[1], block[2], config.smem_bytes,
-                                   stream, parameters);
+  // A dependent launch is slower than a plain one after a kernel that does not let it start early. A graph that is
+  // being captured shows which kernel that is. One that does is ours, or most likely a dependent launch itself.
+  thread_local void* own_node = nullptr;
+  void* const node = last_captured(driver, stream);
+  if (!node || node == own_node || is_dependent(driver, node)) config.add(cuda::launch_dependent);
+  KG_TRY(launch_as(driver, config, handle_, parameters, extra));
+  own_node = node ? last_captured(driver, stream) : nullptr;
+  return {};
 }
 
 Status Function::active_clusters(const LaunchShape& shape, int& clusters) {

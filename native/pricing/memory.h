@@ -71,8 +71,8 @@ struct Landing {
     closeness = is_lone                         ? card.lone_closeness
                 : c.cluster_m * c.cluster_n > 1 ? card.multicast_closeness
                                                 : card.split_closeness;
-    x_share = c.cluster_n > 1 ? card.multicast_share : 1;
-    w_share = c.cluster_m > 1 ? card.multicast_share : 1;
+    x_share = 1 - (1 - card.multicast_share) * (2 - 2 / c.cluster_n);
+    w_share = 1 - (1 - card.multicast_share) * (2 - 2 / c.cluster_m);
     uneven_dram_cost = is_large ? card.uneven_cluster_dram_cost : card.uneven_dram_cost;
     doubling_dram_cost = is_lone ? card.doubling_dram_cost : 0;
     packed_dram_cost = is_large && shares_sm ? card.packed_cluster_dram_cost : 0;

@@ -35,6 +35,21 @@ def launch_twice():
     print(stream.value)
 
 
+def launch_in_a_capture():
+    launcher, context, stream = bind(LAUNCH, 0), ctypes.c_void_p(), ctypes.c_void_p()
+    assert driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == driver().cuCtxSetCurrent(context) == 0
+    assert driver().cuStreamCreate(ctypes.byref(stream), 0) == 0
+    driver().fakeCapture(1)
+    for other_is_dependent in (0, 1):
+        driver().fakeCaptureKernel(other_is_dependent)
+        for _ in range(2):
+            launcher(stream.value, 0, 4096)
+
+
+def test_a_captured_launch_is_plain_after_a_kernel_that_will_not_let_it_start_early(fake_gpu):
+    assert [launch["dependent"] for launch in fake_gpu.python(launch_in_a_capture).launches] == [0, 1, 1, 1]
+
+
 def test_fills_each_kind_of_parameter_and_loads_once(fake_gpu):
     run = fake_gpu.python(launch_twice)
     first, second = run.launches

@@ -73,6 +73,21 @@ def test_the_scales_of_an_x_that_is_a_arrive(layout):
     assert not hopper_quantized.inexact_configs(hopper_quantized.CASES[12], 70, 136, 656, layout, [config])
 
 
+@pytest.mark.parametrize("multicast", ["xw", "w3", "x4"])
+def test_a_cluster_shares_its_loads(multicast):
+    config = kg.Config(tile_m=64, tile_n=16, swap=False, stages=3, grid=4, multicast=multicast)
+    configs = [config, dataclasses.replace(config, workspace=True, grid=12)]
+    assert not hopper_cases.inexact_configs(130, 56, 600, False, torch.bfloat16, "rows", configs)
+
+
+def test_a_tile_leaves_through_a_stage(card):
+    case, ends = hopper_grouped.CASES[0], [150, 150, 170]
+    config = kg.Config(tile_m=144, tile_n=256, swap=True, stages=2, grid=2)
+    for multicast, groups in (("w", Groups(gathers=True, clears_rest=False)), ("xw", Groups())):
+        configs = [dataclasses.replace(config, multicast=multicast)]
+        assert not hopper_grouped.inexact_configs(case, 170, 512, 144, ends, configs, groups, card.run_on)
+
+
 @numbered(quantized_calls.PAIRS, 0)
 def test_a_drawn_call_with_a_quantised_weight_under_the_models_pick(index, case):
     quantized_calls.Case(index, "cpu", [1, 7, 16, 40, 72, 136], [case]).check()

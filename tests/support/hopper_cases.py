@@ -8,6 +8,7 @@ import torch
 import kirigemm as kg
 from kirigemm import hardware, jit
 from kirigemm.kernels.epilogue import PLAIN
+from kirigemm.kernels.hopper.config import MULTICASTS
 from kirigemm.kernels.hopper.source import source
 from kirigemm.kernels.hopper.spec import Spec, spec_of
 from kirigemm.model import selection
@@ -38,7 +39,11 @@ def uses(spec):
     """Gives a config for each way to run one kernel."""
     tile = spec.tile
     tile_m, tile_n = (tile.columns, tile.rows) if tile.swap else (tile.rows, tile.columns)
-    ways = [{}, {"multicast": "x"}, {"multicast": "w"}, *({"split_k": split} for split in (2, 3, 8))]
+    ways = [
+        {},
+        *({"multicast": name} for name in MULTICASTS if name != "none"),
+        *({"split_k": split} for split in (2, 3, 8)),
+    ]
     fixed = {"tile_m": tile_m, "tile_n": tile_n, "swap": tile.swap, "warpgroups_k": tile.warpgroups_k}
     return [
         kg.Config(**fixed, stages=spec.max_stages(sharing), ctas_per_sm=sharing, grid=132 * sharing, **way)

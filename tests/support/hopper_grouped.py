@@ -53,7 +53,7 @@ class Case(NamedTuple):
         gemm = self.gemm(2, 128, 128, 1)
         specs = list(menu(gemm.problem.kind, True, fusion_of(gemm.epilogue)).values())[:: -self.stride]
         every = (config for spec in specs for config in cases.uses(spec))
-        return [config for config in every if config.multicast != "w" and config.split_k <= (1 if self.gate else 2)]
+        return [config for config in every if config.split_k <= (1 if self.gate else 2)]
 
 
 CASES = [

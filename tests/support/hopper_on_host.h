@@ -158,6 +158,9 @@ inline void barrier_arrive(u32 barrier) { emulator::barrier_arrive(barrier, 0); 
 inline void barrier_arrive_if(bool condition, u32 barrier) {
     if (condition) barrier_arrive(barrier);
 }
+inline void barrier_arrive_times(u32 count, u32 barrier) {
+    while (count--) barrier_arrive(barrier);
+}
 inline void barrier_arrive_after_copies(u32 barrier) { emulator::arrive_after_copies(barrier); }
 using emulator::barrier_test;
 inline const char* row_address(const char* start, u32 row, u32 pitch_bytes) { return start + u64(row) * pitch_bytes; }
@@ -165,9 +168,10 @@ inline void copy_async_4(u32 to, const void* from) { emulator::copy(to, from, 4,
 inline void copy_async_16_if(bool condition, u32 to, const void* from, u32 size_bytes) {
     if (condition) emulator::copy(to, from, 16, size_bytes);
 }
-inline void tma_load(u32 to, u32 barrier, bool to_pair, const TensorMap& map, Coordinates at, u64) {
-    if (!to_pair) return emulator::tma_load(to, barrier, map, at);
-    for (u32 rank : {0, 1}) emulator::tma_load(peer_address(to, rank), peer_address(barrier, rank), map, at);
+inline void tma_load(u32 to, u32 barrier, u16 ctas, const TensorMap& map, Coordinates at, u64) {
+    if (!ctas) return emulator::tma_load(to, barrier, map, at);
+    for (u32 rank = 0; rank < 16; ++rank)
+        if (ctas >> rank & 1) emulator::tma_load(peer_address(to, rank), peer_address(barrier, rank), map, at);
 }
 template <u32 PENDING> void tma_wait_for_reads() { emulator::tma_wait(PENDING); }
 inline void wgmma_commit() { emulator::multiply_commit(); }
@@ -197,7 +201,7 @@ u32 subtract_halves(u32 x, u32 y) {
     return fused_halves<IS_BF16>(x, IS_BF16 ? 0x3f803f80 : 0x3c003c00, y, -1);
 }
 template <bool IS_BF16> u32 multiply_halves(u32 x, u32 y) { return fused_halves<IS_BF16>(x, y, 0, -1); }
-inline u32 multiply_add_bf16(u32 x, u32 y, u32 addend) { return fused_halves<true>(x, y, addend, 1); }
+template <bool IS_BF16> u32 multiply_add_halves(u32 x, u32 y, u32 z) { return fused_halves<IS_BF16>(x, y, z, 1); }
 
 // Takes parameters as cuLaunchKernel does, and counts a fault if they are not the kernel's.
 template <class... Parameters>

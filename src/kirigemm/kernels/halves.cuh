@@ -42,7 +42,8 @@ template <bool IS_BF16> INLINE u32 multiply_halves(u32 x, u32 y) {
     return x;
 }
 
-INLINE u32 multiply_add_bf16(u32 x, u32 y, u32 addend) {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(addend));
+template <bool IS_BF16> INLINE u32 multiply_add_halves(u32 x, u32 y, u32 addend) {
+    if constexpr (IS_BF16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(addend));
+    else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(addend));
     return x;
 }

@@ -200,6 +200,10 @@ INLINE void barrier_arrive_if(bool condition, u32 barrier) {
         : "memory");
 }
 
+INLINE void barrier_arrive_times(u32 count, u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+
 INLINE void barrier_wait(u32 barrier, u32 parity) {
     asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(
                      barrier),
@@ -265,12 +269,12 @@ INLINE void tma_prefetch(const TensorMap& map, Coordinates at, u64 policy) {
                  : "memory");
 }
 
-// With `to_pair`, the box and the barrier's byte count go to the same offsets in CTAs 0 and 1 of the cluster.
-INLINE void tma_load(u32 to, u32 barrier, bool to_pair, const TensorMap& map, Coordinates at, u64 policy) {
-    if (to_pair)
+// Unless `ctas` is 0, the box and the barrier's byte count go to the same offsets in each CTA whose bit it has.
+INLINE void tma_load(u32 to, u32 barrier, u16 ctas, const TensorMap& map, Coordinates at, u64 policy) {
+    if (ctas)
         asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                      ".L2::cache_hint [%0], [%2, {%3, %4, %5}], [%1], %7, %6;" ::"r"(to),
-                     "r"(barrier), "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer), "l"(policy), "h"(u16(3))
+                     "r"(barrier), "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer), "l"(policy), "h"(ctas)
                      : "memory");
     else
         asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"

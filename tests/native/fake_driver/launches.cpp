@@ -27,6 +27,10 @@ struct Config {
 
 constexpr int cooperative = 2, cluster_dimension = 4, dependent = 6;
 
+// A captured graph is a chain of nodes. Each says whether it is a dependent launch.
+std::deque<bool> nodes;
+void* last_node = nullptr;
+
 uint64_t volume(const unsigned* size) { return uint64_t{size[0]} * size[1] * size[2]; }
 
 int on_kernel(const char* symbol, void* handle, const std::function<int(Record&, Kernel&)>& body) {
@@ -80,7 +84,7 @@ int launch(const char* symbol, const Config& config, void* handle, void** parame
     if (parameters)
       for (size_t bytes : kernel.parameter_bytes) values.push_back(quoted_hex(parameters[values.size()], bytes));
     record.list("parameters", values);
-    if (state().capturing) return success;
+    if (state().capturing) return last_node = &nodes.emplace_back(config.flag(dependent)), success;
     const uint64_t threads = volume(config.grid) * volume(config.block);
     enqueue(*stream,
             [handle, work = parameters ? host_version(kernel.name, parameters, threads, config.smem_bytes) : nullptr] {
@@ -174,6 +178,17 @@ EXPORT int cuFuncSetAttribute(void* handle, int attribute, int value) {
     if (attribute != 8 || value < 0 || value + kernel.static_smem_bytes > card().smem_bytes) return invalid_value;
     return kernel.dynamic_smem_limit = value, success;
   });
+}
+
+// For tests: another library launches a kernel during a capture.
+EXPORT void fakeCaptureKernel(int is_dependent) { last_node = &nodes.emplace_back(is_dependent); }
+
+EXPORT int cuStreamGetCaptureInfo_v3(void*, int* status, void*, void*, void*** last, void*, size_t* count) {
+  return *status = state().capturing, *last = &last_node, *count = last_node != nullptr, success;
+}
+
+EXPORT int cuGraphNodeGetDependencies_v2(const bool* node, void**, unsigned char* edge, size_t*) {
+  return edge[2] = *node, success;
 }
 
 EXPORT int cuFuncGetParamInfo(void* handle, size_t index, size_t*, size_t* bytes) {

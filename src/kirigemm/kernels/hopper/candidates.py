@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 from kirigemm.hardware import Gpu
 from kirigemm.kernels.counts import Counts, Reduction
 from kirigemm.kernels.epilogue import PLAIN, Fusion
-from kirigemm.kernels.hopper.config import Config
+from kirigemm.kernels.hopper.config import MULTICASTS, Config, Sharers
 from kirigemm.kernels.hopper.spec import Spec, menu
 from kirigemm.problem import Kind, Limits
 
 _SPLITS = (2, 3, 4, 6, 8, 16)
 _LEAST_SLICED_STEPS, _LEAST_SLICED_K = 16, 4096  # less does not pay for a second kernel
-# Slices fill the card whatever the tile, so a few will do. Each is two more kernels to compile.
-_SLICED_MENU = {64: (16, 32, 64), 128: (48, 96, 128, 192, 256)}
 _MIN_MULTICAST_AREA = 64 * 64  # a smaller tile waits on DRAM or on barriers, never on L2
 
 
@@ -49,8 +47,12 @@ class Candidate:
         return self.spec.workspace
 
     @property
+    def sharers(self) -> Sharers:
+        return MULTICASTS[self.multicast]
+
+    @property
     def cluster(self) -> int:
-        return self.split_k if self.multicast == "none" else 2
+        return self.split_k * self.sharers.x * self.sharers.w
 
     @property
     def max_stages(self) -> int:
@@ -96,8 +98,8 @@ class Candidate:
             split_k=self.split_k,
             reduction=Reduction.LAST_WAVE if self.workspace else Reduction.CLUSTER,
             cluster_ctas=self.cluster,
-            cluster_m=1 + (self.multicast == "w"),
-            cluster_n=1 + (self.multicast == "x"),
+            cluster_m=self.sharers.w,
+            cluster_n=self.sharers.x,
             is_persistent=True,
             is_dependent=True,
             rasters_m=self.swap,
@@ -109,9 +111,9 @@ class Candidate:
     def _shapes(self, places: int, sm_count: int, is_budgeted: bool) -> dict[str, Any]:
         """Bounds the shapes on which the candidate is worth running."""
         tile_m, tile_n, smaller = self.tile_m, self.tile_n, _next_smaller(self.spec)
-        # No smaller tile covers as much, under half of a large tile is padding, and a multicast has a second tile.
-        least_m = max(smaller.m, tile_m // 2 * (tile_m >= 128), tile_m * (self.multicast == "w"))
-        least_n = max(smaller.n, tile_n // 2 * (tile_n >= 256), tile_n * (self.multicast == "x"))
+        # No smaller tile covers as much, under half of a large tile is padding, and each sharer has a tile.
+        least_m = max(smaller.m, tile_m // 2 * (tile_m >= 128), tile_m * (self.sharers.w - 1))
+        least_n = max(smaller.n, tile_n // 2 * (tile_n >= 256), tile_n * (self.sharers.x - 1))
         bounds: dict[str, Any] = {"least_m": least_m + 1, "least_n": least_n + 1}
         if tile_m * tile_n > 128 * 64:
             bounds["least_units"] = sm_count / (4 * self.cluster)
@@ -121,9 +123,9 @@ class Candidate:
             bounds["least_k"] = self.spec.format.step_k * (2 * self.split_k - 1) + 1
             bounds["most_units"] = places * self.ctas_per_sm * (2 if self.split_k == 2 and not is_budgeted else 1)
         if tile_m < 64:
-            bounds |= {"outgrown_m": 2 * tile_m * (1 + (self.multicast == "w")), "outgrown_units": 2 * places}
+            bounds |= {"outgrown_m": 2 * tile_m * self.sharers.w, "outgrown_units": 2 * places}
         elif tile_n < 64:
-            bounds |= {"outgrown_n": 2 * tile_n * (1 + (self.multicast == "x")), "outgrown_units": 2 * places}
+            bounds |= {"outgrown_n": 2 * tile_n * self.sharers.x, "outgrown_units": 2 * places}
         elif tile_m * tile_n < 128 * 96:
             bounds |= {"outgrown_m": 256, "outgrown_n": 256, "outgrown_units": 6 * sm_count / self.cluster}
         return bounds
@@ -154,23 +156,34 @@ def _next_smaller(spec: Spec) -> _Sides:
 
 @functools.cache
 def _specs(kind: Kind, swap: bool, fusion: Fusion, sliced: bool) -> list[Spec]:
-    """Lists the menu, less tiles of no use this way round. Many narrow boxes of a transposed B load slowly."""
+    """Lists the menu, less tiles of no use this way round."""
     if sliced:
         whole = () if kind.grouped else _specs(kind, swap, fusion, False)
         return [
             replace(spec, workspace=True)
             for spec in whole
-            if spec.tile.columns in _SLICED_MENU.get(spec.tile.rows, ()) and spec.tile.warpgroups_k == 1
+            if spec.tile.columns in spec.format.sliced_menu.get(spec.tile.rows, ()) and spec.tile.warpgroups_k == 1
         ]
     specs = (spec for spec in menu(kind, swap, fusion).values() if swap or spec.tile.columns >= 16)
-    return [spec for spec in specs if spec.format.line_bytes.b >= min(64, 2 * spec.tile.columns)]
+    return [spec for spec in specs if spec.format.is_ranked]
 
 
 def _uses(spec: Spec) -> Iterator[Candidate]:
-    tile = spec.tile
-    multicasts = "" if tile.gate else "x" if tile.kind.grouped else "xw"
     for ctas_per_sm in (1,) if spec.workspace else range(1, spec.max_ctas_per_sm + 1):
         yield Candidate(spec, ctas_per_sm)
-        if tile.rows * tile.columns >= _MIN_MULTICAST_AREA:
-            yield from (Candidate(spec, ctas_per_sm, multicast=shared) for shared in multicasts)
-        yield from (Candidate(spec, ctas_per_sm, split) for split in _SPLITS if not (tile.gate or spec.workspace))
+        yield from (Candidate(spec, ctas_per_sm, multicast=name) for name in _multicasts(spec, ctas_per_sm))
+        if not (spec.tile.gate or spec.workspace):
+            yield from (Candidate(spec, ctas_per_sm, split) for split in _SPLITS)
+
+
+def _multicasts(spec: Spec, ctas_per_sm: int) -> tuple[str, ...]:
+    """Lists the multicasts worth trying. Clusters of more than two leave SMs idle, and pay only where L2 limits."""
+    tile, kind = spec.tile, spec.tile.kind
+    area = tile.rows * tile.columns
+    if area < _MIN_MULTICAST_AREA:
+        return ()
+    if not kind.grouped:
+        is_wide = area > _MIN_MULTICAST_AREA and ctas_per_sm == 1 and spec.format.name == "dense" and kind.x.bits == 16
+        return ("x", "w", "xw", "x4", "w4") if is_wide else ("x", "w")
+    of_w = ("w", "w3") if tile.columns >= 64 else ()
+    return of_w if tile.gate else ("x", *of_w, *("xw",) * bool(of_w))

@@ -1,11 +1,29 @@
 """A config holds the free choices of a Hopper launch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kirigemm.errors import InputError, InputTypeError, unknown_name
 
 MAX_SPLIT_K = 16  # the largest cluster
-MULTICASTS = ("none", "x", "w")
+
+
+class Sharers(NamedTuple):
+    """Counts the CTAs that share each load of x, and of w."""
+
+    x: int = 1
+    w: int = 1
+
+
+MULTICASTS = {
+    "none": Sharers(),
+    "x": Sharers(x=2),
+    "w": Sharers(w=2),
+    "xw": Sharers(2, 2),
+    "w3": Sharers(w=3),
+    "x4": Sharers(x=4),
+    "w4": Sharers(w=4),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +41,7 @@ class Config:
     split_k: int = 1  # CTAs, one cluster, that divide a tile's k
     warpgroups_k: int = 1  # warpgroups of one CTA that divide it too; part of the tile, and only for narrow weights
     workspace: bool = False  # the last wave's tiles are cut along k to fill the grid, and added up by a second kernel
-    multicast: str = "none"  # the operand that a pair of CTAs loads once for both
+    multicast: str = "none"  # the operands that CTAs load once for all of them, which are two unless a number follows
     grid: int = 132  # the most CTAs to share the tiles among; split-K launches a cluster for each tile instead
     group: int = 1  # tile order: the width of a raster group, in clusters along wgmma's B operand
 
@@ -46,7 +64,8 @@ class Config:
     @property
     def cluster(self) -> int:
         """Counts the CTAs in a cluster."""
-        return self.split_k if self.multicast == "none" else 2
+        sharers = MULTICASTS[self.multicast]
+        return self.split_k * sharers.x * sharers.w
 
     def __str__(self) -> str:
         parts = [f"{self.tile_m}x{self.tile_n}{' swapped' if self.swap else ''}", f"{self.stages} stages"]

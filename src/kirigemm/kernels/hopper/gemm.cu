@@ -16,11 +16,15 @@ INLINE void for_each_box(const Params& p, const Inputs& inputs, Origin origin, u
 
 // Streams one operand into the pipeline through TMA. Each operand has a thread of its own.
 template <bool IS_A> INLINE void produce(const Params& p, const Inputs& inputs, u32 smem, TileCoord first) {
-    const bool is_weight = IS_A == bool(p.weights_on_a), multicasts = p.multicast == (IS_A ? MULTICAST_A : MULTICAST_B);
+    const bool is_weight = IS_A == bool(p.weights_on_a);
     const u64 policy = is_weight && p.stream_weights ? EVICT_FIRST : DEFAULT_POLICY;
     const Scheduler scheduler{p};
     Pipeline pipeline(smem, p.stages);
-    u32 turn = cluster_rank();  // a pair takes turns to load the operand that it shares
+    // The CTAs that share the operand take turns to load it.
+    const PlaceInUnit own(p, cluster_rank());
+    const u32 sharers = IS_A ? p.unit_b : p.unit_a;
+    const u16 ctas = IS_A ? p.sharers_of_a << own.a : p.sharers_of_b << own.b * p.unit_a;
+    u32 until_turn = IS_A ? own.b : own.a;
     Work work = scheduler.first();
     if (GROUPED && !work) return;
     Origin origin = origin_of<IS_A>(p, GROUPED ? work.coord() : first);
@@ -36,27 +40,29 @@ template <bool IS_A> INLINE void produce(const Params& p, const Inputs& inputs, 
 
     while (true) {
 #pragma unroll 1
-        for (u32 step = work.steps.begin; step < work.steps.end; ++step, ++turn, pipeline.advance()) {
+        for (u32 step = work.steps.begin; step < work.steps.end; ++step, pipeline.advance()) {
             const u32 blocks = blocks_in_step(p, step);
             pipeline.begin_filling(blocks * (IS_A ? p.block_bytes_a : p.block_bytes_b));
-            if (multicasts && turn % 2) continue;
+            if (until_turn--) continue;
+            until_turn = sharers - 1;
 #pragma unroll
             for (u32 i = 0; i < BLOCKS; ++i) {
                 const u32 to = pipeline.stage() + (IS_A ? BLOCKS * B_BYTES + i * A_BYTES : i * B_BYTES);
                 const auto load = [&](const TensorMap& map, Coordinates at, u32 offset) {
-                    tma_load(to + offset, pipeline.full(), multicasts, map, at, policy);
+                    tma_load(to + offset, pipeline.full(), ctas, map, at, policy);
                 };
                 if (i < blocks) for_each_box<IS_A>(p, inputs, origin, step * BLOCKS + i, load);
             }
         }
+        if (lends_stage(p, work)) pipeline.begin_filling(0), pipeline.advance();
         work.advance();
         if (!work) break;
         origin = origin_of<IS_A>(p, work.coord());
     }
     // Any sooner, and the next kernel's CTAs would crowd onto whichever SMs this one leaves idle.
     let_next_kernel_start();
-    // The peer signals this CTA's barriers to the last, and they must still exist.
-    if (multicasts) pipeline.wait_until_drained();
+    // The other CTAs signal this CTA's barriers to the last, and they must still exist.
+    if (sharers > 1) pipeline.wait_until_drained();
 }
 
 // Whole warps bring in what TMA cannot: the epilogue's vectors, anything of the format's, and rows of x by an index.
@@ -79,6 +85,8 @@ INLINE void gather(const Params& p, const Inputs& inputs, Rows x, const Epilogue
             if (!helps) format.copy(p, pipeline.stage(), step);
             barrier_arrive_after_copies(pipeline.full());
         }
+        if (fills_stages && lends_stage(p, work))
+            pipeline.wait_until_empty(), barrier_arrive(pipeline.full()), pipeline.advance();
         if (TABLES && !helps && !work.is_slice()) slot.fill(p, epilogue, coord);
     }
     if (fills_stages) wait_for_copies();
@@ -86,7 +94,7 @@ INLINE void gather(const Params& p, const Inputs& inputs, Rows x, const Epilogue
 
 INLINE void consume(const Params& p, const Output& out, Sum* workspace, TableSlot& slot, u32 smem, u32 warpgroup) {
     const Scheduler scheduler{p};
-    Mainloop mainloop(p, smem, warpgroup, p.multicast != MULTICAST_NONE);
+    Mainloop mainloop(p, smem, warpgroup);
     TileWriter writer{p, out, warpgroup, {smem}};
     // Working a coordinate out between two tiles would leave the tensor cores idle, and the store warp has its own.
     const bool needs_every_coord = !BUFFERED || ADDS_C || !is_aligned(p);
@@ -112,7 +120,7 @@ INLINE void consume(const Params& p, const Output& out, Sum* workspace, TableSlo
 #endif
         writer.take(acc, coord, slot);
         if (BUFFERED && work.is_last()) return writer.store_last_tile();
-        writer.store_unless_deferred();
+        writer.store_unless_deferred(mainloop.pipeline);
     }
 }
 
@@ -139,9 +147,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
         if (warp >= 2) Pipeline::initialise(p, smem, warp == 2);
     }
 #if GROUPED
-    if (warp < 4) fill_group_table(p, ends);
+    if (warp == CONSUMER_WARPS) fill_group_table(p, ends);
 #endif
-    if (p.multicast != MULTICAST_NONE) sync_cluster_shared();
+    if (multicasts(p)) sync_cluster_shared();
     __syncthreads();
 
     constexpr u32 STORE_WARP = CONSUMER_WARPS + 2, GATHER_WARP = STORE_WARP + BUFFERED;  // after the two producers

@@ -2,8 +2,8 @@
 //
 // Each slot has two barriers. "Full" completes when both producers have announced their bytes and all have landed,
 // as have the gather warp's copies if the format has any.
-// "Empty" completes when every consumer warp has released it; in a pair, the warps of both CTAs, since the loads of
-// either write to both.
+// "Empty" completes when every consumer warp has released it; under a multicast, the warps of all the cluster's
+// CTAs, since their loads write to one another.
 
 // The first WARPGROUPS consumers end up with the tile's sums. Any others only help along k.
 constexpr u32 TILE_WARPS = 4 * WARPGROUPS, TILE_THREADS = 32 * TILE_WARPS;
@@ -29,7 +29,7 @@ struct Pipeline {
     // Sets up the full barriers or the empty ones. Lanes could only take turns at this, and a loop would fence at each.
     static INLINE void initialise(const Params& p, u32 smem, bool full) {
         const u32 fillers = gathers_rows(p) ? 1 + 64 : 2 + 32 * format_gathers(p);
-        const u32 arrivals = full ? fillers : CONSUMER_WARPS * (p.multicast != MULTICAST_NONE ? 2 : 1);
+        const u32 arrivals = full ? fillers : CONSUMER_WARPS * p.unit_tiles;
 #pragma unroll
         for (u32 slot = 0; slot < MAX_STAGES; ++slot)
             barrier_init(full ? full_barrier(smem, slot) : empty_barrier(smem, slot), arrivals);
@@ -62,17 +62,17 @@ struct Pipeline {
     }
 };
 
-// A consumer warp's end of the pipeline. In a pair, lane r hands a slot back to CTA r.
+// A consumer warp's end of the pipeline. Under a multicast, lane r hands a slot back to CTA r.
 struct Consumer {
     const Params& p;
     const u32 warpgroup, releasing_smem;
     const bool releases;
     Pipeline pipeline;
 
-    INLINE Consumer(const Params& p, u32 smem, u32 warpgroup, bool paired)
+    INLINE Consumer(const Params& p, u32 smem, u32 warpgroup)
         : p(p), warpgroup(warpgroup),
-          releasing_smem(peer_address(smem, paired ? threadIdx.x % 2 : cluster_rank())),
-          releases(kept(threadIdx.x % 32 < (paired ? 2 : 1))), pipeline(smem, p.stages) {}
+          releasing_smem(peer_address(smem, multicasts(p) ? min(threadIdx.x % 32, p.unit_tiles - 1) : cluster_rank())),
+          releases(kept(threadIdx.x % 32 < p.unit_tiles)), pipeline(smem, p.stages) {}
 
     INLINE void release(u32 slot, bool condition) const {
         barrier_arrive_if(releases && condition, empty_barrier(releasing_smem, slot));
@@ -123,6 +123,7 @@ struct StorePipeline {
             barrier_init(StorePipeline{smem, slot}.full(), TILE_WARPS);
             barrier_init(StorePipeline{smem, slot}.empty(), 1);
         }
+        if constexpr (LENT_ROUNDS > 0) barrier_init(StorePipeline{smem}.lent_full(), TILE_WARPS);
     }
 
     INLINE u32 buffer(u32 warpgroup) const {
@@ -131,6 +132,7 @@ struct StorePipeline {
 
     INLINE u32 full() const { return full_barrier(smem, MAX_STAGES + 1 + slot); }
     INLINE u32 empty() const { return empty_barrier(smem, MAX_STAGES + 1 + slot); }
+    INLINE u32 lent_full() const { return full_barrier(smem, MAX_STAGES + 1 + BUFFERS); }
 
     INLINE void advance() {
         if (++slot == BUFFERS) slot = 0, parity ^= 1;

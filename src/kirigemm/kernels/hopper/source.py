@@ -39,7 +39,12 @@ def params(scheduler: type[Scheduler]) -> Struct:
         steps="u32",  # the stages that those blocks fill
         stages="u32",
         split="u32",
-        multicast="u32",
+        by_unit_a=DIVISOR,
+        unit_a="u32",  # tiles along A in a unit
+        unit_b="u32",
+        unit_tiles="u32",
+        sharers_of_a="u32",  # a bit for each CTA that shares rank 0's A, or 0 if no other does
+        sharers_of_b="u32",
         prefetch_blocks="u32",
         stream_weights="u32",  # each weight is read once, so L2 should not keep it
         format_gathers="u32",  # the gather warp copies a part of each stage

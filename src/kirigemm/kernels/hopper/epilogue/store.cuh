@@ -41,18 +41,45 @@ INLINE void send(const Params& p, const TensorMap& map, Place coord, u32 depth, 
     }
 }
 
+// If a tile cannot wait in registers and the buffers are too few for it, its first rounds leave through a stage. The
+// producers pass over one slot after the tile's last step, and the store warp releases that in the consumers' place.
+INLINE bool lends_stage(const Params& p, const Work& work) {
+    return LENT_ROUNDS > 0 && is_aligned(p) && !work.is_last() && !work.is_slice();
+}
+
+INLINE u32 lent_buffer(const Pipeline& pipeline, u32 warpgroup, u32 round) {
+    return pipeline.stage() + (round * WARPGROUPS + warpgroup) * BUFFER_BYTES;
+}
+
 // One thread of the store warp takes every tile but the last from the buffers to the output. While a consumer does
 // anything but multiply, the tensor cores soon run dry, so it is left as little of this as can be.
 INLINE void store_tiles(const Params& p, const TensorMap& map, u32 smem) {
     constexpr u32 LAG = BUFFERS > 1;  // rounds whose buffers TMA may still be reading
     StorePipeline buffers{smem};
+    Pipeline lent(smem, p.stages);
     u32 unreleased = 0;  // the barrier of the last round's buffers
 #pragma unroll 1
     for (Work work = Scheduler{p}.first(); !work.is_last() && !work.is_slice(); work.advance()) {
         const TileCoord tile = work.coord();
         const u32 depth = depth_of(p, tile);
+        if constexpr (LENT_ROUNDS > 0) {
+            lent.slot = (lent.slot + p.steps) % p.stages;
+            barrier_wait(buffers.lent_full(), lent.parity);
+            fence_async_proxy();
 #pragma unroll 1
-        for (u32 round = 0; round < ROUNDS; ++round, buffers.advance()) {
+            for (u32 round = 0; round != LENT_ROUNDS; ++round)
+#pragma unroll
+                for (u32 group = 0; group < WARPGROUPS; ++group)
+                    send(p, map, place_of_round(tile, group, round), depth, lent_buffer(lent, group, round));
+            tma_commit();
+            tma_wait_for_reads<0>();
+#pragma unroll 1
+            for (u32 rank = 0; rank < p.unit_tiles; ++rank)
+                barrier_arrive_times(CONSUMER_WARPS, empty_barrier(peer_address(smem, rank), lent.slot));
+            ++lent.slot, lent.parity ^= 1;
+        }
+#pragma unroll 1
+        for (u32 round = LENT_ROUNDS; round < ROUNDS; ++round, buffers.advance()) {
             barrier_wait(buffers.full(), buffers.parity);
             fence_async_proxy();
 #pragma unroll
@@ -63,6 +90,7 @@ INLINE void store_tiles(const Params& p, const TensorMap& map, u32 smem) {
             if (!LAG || unreleased) barrier_arrive(LAG ? unreleased : buffers.empty());
             unreleased = buffers.empty();
         }
+        if (LAG && !DEFER_STORES) tma_wait_for_reads<0>(), barrier_arrive(unreleased), unreleased = 0;
     }
     tma_wait_for_reads<0>();  // shared memory must outlive the stores that read it
 }
@@ -87,9 +115,39 @@ struct TileWriter {
         next_round = 0;
     }
 
-    INLINE void store_unless_deferred() {
+    INLINE void store_unless_deferred(Pipeline& pipeline) {
         if constexpr (!BUFFERED) store_directly(p, out, held, coord, warpgroup);
-        else if constexpr (!DEFER_STORES) store_pending();
+        else if constexpr (DEFER_STORES) return;
+        else if (!is_aligned(p)) store_pending();
+        else if (p.a_is_inner) store_promptly<true>(pipeline);
+        else store_promptly<false>(pipeline);
+    }
+
+    // The tensor cores are idle meanwhile, so the rounds are spelled out.
+    template <bool A_IS_INNER> INLINE void store_promptly(Pipeline& pipeline) {
+        if constexpr (LENT_ROUNDS > 0) {
+            pipeline.wait_until_full();
+            fill_as<A_IS_INNER, 0, LENT_ROUNDS>(lent_buffer(pipeline, warpgroup, 0) + first_line,
+                                                WARPGROUPS * BUFFER_BYTES, [](u32) { return true; });
+            hand_over(buffers.lent_full());
+            pipeline.advance();
+        }
+        store_rounds_from<A_IS_INNER, LENT_ROUNDS>();
+    }
+
+    template <bool A_IS_INNER, u32 FIRST> INLINE void store_rounds_from() {
+        if constexpr (FIRST < ROUNDS) {
+            barrier_wait(buffers.empty(), buffers.parity ^ 1);
+            fill_as<A_IS_INNER, FIRST, FIRST + 1>(buffers.buffer(warpgroup) + first_line, 0, [](u32) { return true; });
+            hand_over(buffers.full());
+            buffers.advance();
+            store_rounds_from<A_IS_INNER, FIRST + 1>();
+        }
+    }
+
+    INLINE void hand_over(u32 barrier) const {
+        sync_warp();
+        if (elect_one()) barrier_arrive(barrier);
     }
 
     INLINE bool pending() const { return next_round < ROUNDS; }
@@ -102,8 +160,7 @@ struct TileWriter {
         // take longer than passing over its instructions.
         fill(buffer + first_line, 0, [&](u32 round) { return round == next_round; });
         if (is_aligned(p)) {
-            sync_warp();
-            if (elect_one()) barrier_arrive(buffers.full());
+            hand_over(buffers.full());
         } else {
             sync_warpgroup();
             copy_out(buffer, next_round);
@@ -153,9 +210,10 @@ struct TileWriter {
     }
 
     // A step across lines keeps the swizzle as it is; a step along a line passes through its exclusive or.
-    template <bool A_IS_INNER, typename Chosen> INLINE void fill_as(u32 line, u32 pitch, Chosen chosen) const {
+    template <bool A_IS_INNER, u32 FIRST = 0, u32 END = ROUNDS, typename Chosen>
+    INLINE void fill_as(u32 line, u32 pitch, Chosen chosen) const {
 #pragma unroll
-        for (u32 pair = 0; pair < PAIRS; pair += MATRICES) {
+        for (u32 pair = FIRST * ROUND / 4; pair < END * ROUND / 4; pair += MATRICES) {
             const u32 round = pair * 4 / ROUND, column = pair * 4 % ROUND;
             u32 words[MATRICES];
 #pragma unroll

@@ -11,7 +11,7 @@ from kirigemm.kernels.hopper.tile import SLAB_ROWS, SMEM_LIMIT_BYTES
 from kirigemm.launch import TensorMap
 from kirigemm.problem import MAX_SIZE
 
-MAX_BUFFERS = 11  # each has a pair of barriers
+MAX_BUFFERS = 11  # each has a pair of barriers, as has a lent stage
 
 _MAX_STRIDE_BYTES = 2**40 - 16
 _LEAST_BUFFER_ROOM_BYTES = 8192  # of a warpgroup
@@ -76,7 +76,14 @@ class Store:
     def buffers(self) -> int:
         """Counts a warpgroup's buffers. Large tiles get what the stages leave over."""
         room_bytes = self._spare_bytes if self._tile.accumulators > 64 else _LEAST_BUFFER_ROOM_BYTES
-        return min(room_bytes // self.buffer_bytes, self.rounds, MAX_BUFFERS) if self.buffered else 1
+        return min(room_bytes // self.buffer_bytes, self.rounds, MAX_BUFFERS - 1) if self.buffered else 1
+
+    @cached_property
+    def lent_rounds(self) -> int:
+        """Counts the rounds that leave through a stage, where they would otherwise wait for a buffer."""
+        if self.deferred or not self.buffered or self._tile.warpgroups_k > 1:
+            return 0
+        return min(self.rounds - self.buffers, self._format.stage_bytes // (self._tile.warpgroups * self.buffer_bytes))
 
     @cached_property
     def end_bytes(self) -> int:
@@ -98,6 +105,7 @@ class Store:
             "BUFFERS_OFFSET": self.offset_bytes,
             "ROUND": self.round_columns,
             "BUFFERS": self.buffers,
+            "LENT_ROUNDS": self.lent_rounds,
             "BUFFER_BYTES": self.buffer_bytes,
         }
 
@@ -108,7 +116,7 @@ class Store:
             return {}
         return {
             "deferred_rounds" if self.deferred else "prompt_rounds": self.rounds,
-            "buffer_waits": self.rounds - self.buffers,
+            "buffer_waits": self.rounds - self.buffers - self.lent_rounds,
             "turns_output": not self._tile.swap,
         }
 

@@ -6,6 +6,7 @@
 
 #include "hopper/mainloop/stage.cuh"
 #include "hopper/mainloop/scales.cuh"
+#include "hopper/mainloop/promoting.cuh"
 
 constexpr u32 TOKENS = WEIGHTS_ON_A ? TILE_B : TILE_A;
 
@@ -74,14 +75,15 @@ struct Gatherer {
     }
 };
 
-// Holds the scales of a thread's sums for one block. `at` is where the weight's share of the block starts.
+// Holds the scales of a thread's sums for one block.
 struct Factors {
     // With the weight on B, its rows share scales, so a thread has one for each slab of B.
     static constexpr u32 COLUMNS = WEIGHTS_ON_A ? TILE_B / 4 : TILE_B / SLAB_ROWS;
 
     float rows[SLABS][2], columns[COLUMNS];
 
-    INLINE void load(u32 at, u32 warpgroup) {
+    INLINE void load(u32 stage, u32 block, u32 warpgroup) {
+        const u32 at = stage + weight_offset(block);
         ScalePair pair;
 #pragma unroll
         for (u32 slab = 0; slab < SLABS; ++slab)
@@ -105,43 +107,18 @@ struct Factors {
             }
     }
 
+    // One lane hands the stage back for its whole warp.
+    INLINE void finish_reading() const { sync_warp(); }
+
     INLINE float of(u32 slab, u32 sum) const {
         return rows[slab][sum / 2 % 2] * columns[WEIGHTS_ON_A ? sum / 4 * 2 + sum % 2 : sum / 32];
     }
 };
 
-// A warpgroup has nothing in flight between two stages, and shared memory answers slowly while wgmma reads it. So a
-// block's scales are asked for before its multiplies, and the next stage's barrier is tested during the last one.
 struct Mainloop : Consumer {
     using Consumer::Consumer;
 
     INLINE void multiply(Accumulators& acc, Steps steps, TileWriter& writer) {
-        clear(acc);
-        u32 step = steps.begin;
-        bool is_full = false;
-#pragma unroll 1
-        do {
-            if (!is_full) pipeline.wait_until_full();
-            Factors factors;
-            factors.load(pipeline.stage() + weight_offset(0), warpgroup);
-            const Stage stage(pipeline, warpgroup);
-            const u32 blocks = blocks_in_step(p, step), slot = pipeline.slot, start = pipeline.stage();
-            pipeline.advance();
-#pragma unroll
-            for (u32 i = 0; i < BLOCKS * SLABS; ++i) {
-                const u32 block = i / SLABS, slab = i % SLABS;
-                if (block == blocks) break;
-                if (block > 0 && slab == 0) factors.load(start + weight_offset(block), warpgroup);
-                Sum sums[TILE_B / 2];
-                stage.start_slab<PARTS>(sums, slab, block * PARTS);
-                if (i == 0) writer.store_between_steps();
-                if (i == BLOCKS * SLABS - 1) is_full = pipeline.is_full();
-                wgmma_wait<0>();
-                if (slab == SLABS - 1) sync_warp(), release(slot, block + 1 == blocks);
-#pragma unroll
-                for (u32 j = 0; j < TILE_B / 2; ++j)
-                    pin(sums[j]), acc[slab][j] = fmaf(sums[j], factors.of(slab, j), acc[slab][j]);
-            }
-        } while (++step < steps.end);
+        multiply_promoting<Factors>(*this, acc, steps, writer);
     }
 };

@@ -18,7 +18,7 @@ _SWAPPED_MENU: Menu = {
     64: (8, 16, 32, 48, 64, 96, 128),
     128: (8, 16, 32, 48, 64, 80, 96, 112, 128, 160),
     192: (16, 64, 96),
-    256: (16, 64, 96),
+    256: (16, 64, 96, 112),
 }
 # With the weight on B, a thread has few scales, which leaves time and registers for the largest tiles.
 _PLAIN_MENU: Menu = {64: (64, 128), 128: (64, 128, 192), 256: (64, 128)}
@@ -74,6 +74,7 @@ class BlockScaled(Quantized):
     def constants(self) -> dict[str, int]:
         return super().constants | {
             "WEIGHTS_ON_A": self.tile.swap,
+            "OVERLAPS_SUMS": self.overlaps_sums,
             "X_SCALES_OFFSET": self._x_scales_offset_bytes,
         }
 

@@ -14,16 +14,26 @@ struct Inputs {
     }
 };
 
+#if PROMOTES
+#include "hopper/mainloop/promoting.cuh"
+
+struct NoFactors {
+    INLINE void load(u32, u32, u32) {}
+    INLINE void finish_reading() const {}
+    INLINE float of(u32, u32) const { return 1; }
+};
+#endif
+
 struct Mainloop : Consumer {
     using Consumer::Consumer;
 
+#if PROMOTES
     INLINE void multiply(Accumulators& acc, Steps steps, TileWriter& writer) {
-        if constexpr (PROMOTES) multiply_promoting(acc, steps, writer);
-        else multiply_in_place(acc, steps, writer);
+        multiply_promoting<NoFactors>(*this, acc, steps, writer);
     }
-
+#else
     // A stage's multiplies stay in flight while the next stage's are started.
-    INLINE void multiply_in_place(Accumulators& acc, Steps steps, TileWriter& writer) {
+    INLINE void multiply(Accumulators& acc, Steps steps, TileWriter& writer) {
         begin_sums(acc);
         u32 step = steps.begin, previous = 0;
 #pragma unroll 1
@@ -42,32 +52,5 @@ struct Mainloop : Consumer {
         release(previous, true);
         pin(acc);
     }
-
-    // The tensor cores keep only about 14 bits of an FP8 sum. So they sum one block of one slab at a time, and that is
-    // added in fp32. Nothing is in flight between two stages, so the next one's barrier is tested ahead.
-    INLINE void multiply_promoting(Accumulators& acc, Steps steps, TileWriter& writer) {
-        clear(acc);
-        u32 step = steps.begin;
-        bool is_full = false;
-#pragma unroll 1
-        do {
-            if (!is_full) pipeline.wait_until_full();
-            const Stage stage(pipeline, writer.warpgroup);
-            const u32 blocks = blocks_in_step(writer.p, step), slot = pipeline.slot;
-            pipeline.advance();
-#pragma unroll
-            for (u32 i = 0; i < BLOCKS * SLABS; ++i) {
-                const u32 block = i / SLABS, slab = i % SLABS;
-                if (block == blocks) break;
-                Sum sums[TILE_B / 2];
-                stage.start_slab<PARTS>(sums, slab, block * PARTS);
-                if (i == 0) writer.store_between_steps();
-                if (i == BLOCKS * SLABS - 1) is_full = pipeline.is_full();
-                wgmma_wait<0>();
-                if (slab == SLABS - 1) release(slot, block + 1 == blocks);
-#pragma unroll
-                for (u32 j = 0; j < TILE_B / 2; ++j) pin(sums[j]), acc[slab][j] += sums[j];
-            }
-        } while (++step < steps.end);
-    }
+#endif
 };

@@ -17,7 +17,7 @@ from kirigemm.problem import Kind
 
 LINE_BYTES = 128  # of a plain operand's row in one block of k: the width of the swizzle
 
-# Tiles' columns, by their rows. At most 24 to a menu, which bounds the kernels that one layer can ever need.
+# Tiles' columns, by their rows. The model ranks at most 24 of a menu, which bounds the kernels of one layer.
 Menu = Mapping[int, Sequence[int]]
 
 _GATED_MENU: Menu = {128: (8, 16, 32, 64), 256: (16, 32, 48, 64, 80, 96, 128, 144, 160, 192)}
@@ -68,6 +68,16 @@ class Format(abc.ABC):
     def words(self) -> tuple[str, ...]:
         """Names what, beside the tile and its types, tells this kernel from others."""
         return ()
+
+    @property
+    def is_ranked(self) -> bool:
+        """Says whether the model considers the tile. Many narrow boxes of a transposed B load slowly."""
+        return self.line_bytes.b >= min(64, 2 * self.tile.columns)
+
+    @property
+    def sliced_menu(self) -> Menu:
+        """Lists the tiles that the model may slice through the workspace. Each is two more kernels."""
+        return {64: (16, 32, 64), 128: (48, 96, 128, 192, 256)}
 
     # ---- A stage
 
@@ -125,8 +135,15 @@ class Format(abc.ABC):
         return promotes(self.kind)
 
     @cached_property
+    def overlaps_sums(self) -> bool:
+        """Says whether a warpgroup multiplies one block while it adds the last. Smaller tiles are slower that way."""
+        tile = self.tile
+        fits = tile.slabs == 1 and tile.warpgroups <= 2 and 3 * tile.accumulators + 2 * self.operand_registers <= 200
+        return self.promotes and fits and tile.rows * tile.columns >= 64 * 128
+
+    @cached_property
     def sum_registers(self) -> int:
-        return self.tile.accumulators + self.promotes * self.tile.columns // 2
+        return self.tile.accumulators + (self.promotes + self.overlaps_sums) * self.tile.columns // 2
 
     @cached_property
     def operand_registers(self) -> int:
@@ -135,12 +152,12 @@ class Format(abc.ABC):
     @property
     def registers(self) -> int:
         """Counts what a consumer thread holds while it multiplies."""
-        return self.sum_registers + self.operand_registers
+        return self.sum_registers + (1 + self.overlaps_sums) * self.operand_registers
 
     @property
     def constants(self) -> dict[str, int]:
         """Gives what the format's own device code needs to know."""
-        return {"PROMOTES": self.promotes}
+        return {"PROMOTES": self.promotes, "OVERLAPS_SUMS": self.overlaps_sums}
 
     @property
     def declarations(self) -> str:
@@ -152,18 +169,19 @@ class Format(abc.ABC):
         """Counts a step's work, as fields of `Counts`."""
         tile, slabs, lines = self.tile, self.tile.rows // SLAB_ROWS, self.line_bytes
         runs = Pair(*(line if across else LINE_BYTES for line, across in zip(lines, tile.transposed, strict=True)))
+        waits = self.promotes and not self.overlaps_sums
         return {
             "loop": self.loop,
             "step_k": self.step_k,
             "warps": 4 * tile.consumer_warpgroups,
-            "held_stages": not self.promotes,  # a warpgroup that does not wait for its multiplies holds a stage back
+            "held_stages": not waits,  # a warpgroup that does not wait for its multiplies holds a stage back
             "multiply_cycles": self.blocks * self.parts * slabs * self.wgmma_cycles,
             "operand_bytes": self.blocks * (self.block_bytes.a + slabs * self.block_bytes.b),  # each slab reads all B
             "x_run_bytes": runs.b if tile.swap else runs.a,
             "w_run_bytes": runs.a if tile.swap else runs.b,
             "energy_share": energy_share(self.kind),
             "instructions": self.instructions,
-            "waited_share": self.promotes / tile.warpgroups,
+            "waited_share": waits / tile.warpgroups,
             "exchanged_bytes": 2 * self.own_bytes,
         }
 

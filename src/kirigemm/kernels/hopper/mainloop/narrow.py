@@ -54,6 +54,10 @@ class Narrow(Quantized):
         for along_k, menu in _GATED_MENUS.items():
             yield from (Tile(rows, columns, kind, True, along_k, gate=gate) for rows in menu for columns in menu[rows])
 
+    @property
+    def sliced_menu(self) -> Menu:
+        return {64: (16, 64), 128: (32, 64, 128, 256), 192: (8, 128)}
+
     @cached_property
     def block_k(self) -> int:
         tile, least = self.tile, BLOCK_COLUMNS * self.tile.warpgroups_k
@@ -104,7 +108,7 @@ class Narrow(Quantized):
         scale_fits = encoding.scale in (x, dtypes.E4M3) or (encoding.scale, x) == (dtypes.E8M0, dtypes.BF16)
         in_two = (encoding.code.bits, encoding.scale, x) == (4, dtypes.FP16, dtypes.BF16)
         in_fp32 = not in_two and (not scale_fits or (encoding.code.bits == 8 and x is dtypes.BF16))
-        unpacking = {dtypes.INT4: 2.75, dtypes.E2M1: 4.5, dtypes.INT8: 3.5, dtypes.E4M3: 2.5}[encoding.code]
+        unpacking = {dtypes.INT4: 2.25, dtypes.E2M1: 4.5, dtypes.INT8: 3.5, dtypes.E4M3: 2.5}[encoding.code]
         for_part = 4 * (unpacking + (5 if in_fp32 else 2 if in_two else 1)) + 3
         for_group = (
             (4 + 6 * encoding.zero_points) * _PART_K / min(encoding.group_columns or self.block_k, BLOCK_COLUMNS)

@@ -31,6 +31,7 @@ _PROMOTING_MENU: Menu = {
 
 class Sparse(Format):
     name = "sparse"
+    overlaps_sums = False
     loop = Loop.SPARSE
     parts = 2
 

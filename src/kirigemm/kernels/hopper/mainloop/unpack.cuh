@@ -12,6 +12,18 @@ constexpr bool IN_BF16 = X_TYPE == BF16 && !SCALES_IN_FP32;  // or else the diff
 // The least number whose last bit counts ones, in both halves: 128 or 1024. A small integer in its low bits adds to it.
 constexpr u32 BIAS = IN_BF16 ? 0x43004300 : 0x64006400;
 
+// The integers of a thread's second row are the high nibbles of their bytes, and are read where they lie. In bf16 that
+// makes them subnormal, and the greatest power of two brings them up only to a quarter. The row's sums make up for it.
+constexpr bool QUARTERS_SECOND_ROW = CODE_BITS == 4 && CODE_IS_INTEGER && IN_BF16;
+constexpr u32 HIGH_FACTOR = IN_BF16 ? 0x7f007f00 : 0x2c002c00;  // 2^127 or 1 / 16
+
+// Gives what takes the zero point off a high nibble: minus a quarter of it, or minus 64 more than it.
+INLINE u32 high_addend(u32 biased_zero) {
+    if constexpr (!ZERO_POINTS) return IN_BF16 ? 0xc000c000 : 0xd480d480;
+    else if constexpr (IN_BF16) return multiply_add_halves<true>(biased_zero, 0xbe80be80, 0x42004200);
+    else return subtract_halves<false>(0x63806380, biased_zero);
+}
+
 INLINE u32 both_halves(u32 pair, u32 half) { return permute_bytes(pair, 0, half ? 0x3232 : 0x1010); }
 
 // Holds what a thread's two rows need for one group, as it is stored.
@@ -45,7 +57,7 @@ struct RowScale {
     }
 
     INLINE u32 times(u32 pair) const {
-        if constexpr (SCALES_IN_TWO) return multiply_add_bf16(pair, high, multiply_halves<true>(pair, low));
+        if constexpr (SCALES_IN_TWO) return multiply_add_halves<true>(pair, high, multiply_halves<true>(pair, low));
         else if constexpr (!SCALES_IN_FP32) return multiply_halves<IN_BF16>(pair, high);
         const float first = from_f16(pair) * wide, second = from_f16(pair >> 16) * wide;
         return X_TYPE == BF16 ? pack_bf16(first, second) : pack_f16(first, second);
@@ -55,7 +67,10 @@ struct RowScale {
 // Unpacks nibbles i and i + 4 of a word.
 INLINE u32 from_nibbles(u32 word, u32 i, const RowScale& row) {
     if constexpr (CODE_IS_INTEGER) {
-        return row.times(subtract_halves<IN_BF16>(and_or(word >> 4 * i, 0x000f000f, BIAS), row.biased_zero));
+        const u32 bytes = word >> 8 * (i / 2);
+        if (i % 2 == 0) return row.times(subtract_halves<IN_BF16>(and_or(bytes, 0x000f000f, BIAS), row.biased_zero));
+        const u32 high = IN_BF16 ? bytes & 0x00f000f0 : and_or(bytes, 0x00f000f0, BIAS);
+        return row.times(multiply_add_halves<IN_BF16>(high, HIGH_FACTOR, high_addend(row.biased_zero)));
     } else if constexpr (IN_BF16) {
         // An e2m1 number's bits, put in a wider float's sign and lowest exponents, are that number times a power of
         // two. One multiplication shifts them to both places.

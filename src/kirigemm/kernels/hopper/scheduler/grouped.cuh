@@ -1,63 +1,63 @@
 // For the grouped scheduler, B's rows are divided into groups, each with a weight of its own, at ends that only the
-// device knows. A group's rows are cut into spans of TILE_B, and clusters take units in turn as in the persistent
-// scheduler.
+// device knows. A group's rows are cut into spans as wide as a unit, and clusters take units in turn as in the
+// persistent scheduler. A CTA whose tile lies past its group's end still loads its share, and stores nothing.
 
 #define SCHEDULER_PARAMETERS , const void *ends, const char *x, const int *x_rows
 #define ROWS_OF_X {x, x_rows}
 #define WORKSPACE nullptr
 
-// Each CTA works these out for itself when it starts.
+// Each CTA works these out for itself when it starts. Entries are filled as far as a search can reach.
 struct GroupTable {
-    u32 row_ends[MAX_GROUPS], span_ends[MAX_GROUPS], warp_totals[2][4];
+    u32 row_ends[MAX_GROUPS], span_ends[MAX_GROUPS], rows, spans;
 };
 
 INLINE GroupTable& group_table() { return *reinterpret_cast<GroupTable*>(shared + SCHEDULER_OFFSET); }
 
-// Combines the values of the first warpgroup's earlier threads, starting from 0.
-template <typename Combine> INLINE u32 of_earlier_threads(u32 value, u32 (&warp_totals)[4], Combine combine) {
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+// Combines `total` with the values of the earlier lanes, and then brings `total` up to date with those of all.
+template <typename Combine> INLINE u32 of_earlier_lanes(u32 value, u32& total, Combine combine) {
+    const u32 lane = threadIdx.x % 32, before = total;
 #pragma unroll
     for (u32 distance = 1; distance < 32; distance *= 2) {
         const u32 earlier = __shfl_up_sync(~0u, value, distance);
         if (lane >= distance) value = combine(value, earlier);
     }
-    if (lane == 31) warp_totals[warp] = value;
-    value = __shfl_up_sync(~0u, value, 1) * (lane > 0);
-    sync_threads(2, 128);
-#pragma unroll
-    for (u32 earlier = 0; earlier < 3; ++earlier)
-        if (earlier < warp) value = combine(value, warp_totals[earlier]);
-    return value;
+    total = combine(before, __shfl_sync(~0u, value, 31));
+    return combine(before, __shfl_up_sync(~0u, value, 1) * (lane > 0));
 }
 
-// The first warpgroup does this. An end is held between the one before it and the last row, so none can lead outside.
+// One warp does this. An end is held between the one before it and the last row, so none can lead outside.
 INLINE void fill_group_table(const Params& p, const void* ends) {
-    constexpr u32 EACH = MAX_GROUPS / 128;
-    const u32 first = threadIdx.x * EACH;
+    constexpr u32 EACH = 8;
     GroupTable& table = group_table();
     if (!p.ends_are_older) wait_for_earlier_kernels();
-    i64 given[EACH];
-    const auto load = [&](const auto* typed) {
+    u32 all_rows = 0, all_spans = 0, start = 0;
+#pragma unroll 1
+    do {
+        const u32 first = start + threadIdx.x % 32 * EACH;
+        i64 given[EACH];
+        const auto load = [&](const auto* typed) {
 #pragma unroll
-        for (u32 i = 0; i < EACH; ++i) given[i] = first + i < p.groups ? typed[(first + i) * p.ends_stride] : 0;
-    };
-    if (p.ends_are_wide) load(static_cast<const i64*>(ends));
-    else load(static_cast<const int*>(ends));
+            for (u32 i = 0; i < EACH; ++i) given[i] = first + i < p.groups ? typed[(first + i) * p.ends_stride] : 0;
+        };
+        if (p.ends_are_wide) load(static_cast<const i64*>(ends));
+        else load(static_cast<const int*>(ends));
 
-    u32 row_ends[EACH], span_ends[EACH], end = 0, spans = 0;
+        u32 row_ends[EACH], span_ends[EACH], end = 0, spans = 0;
 #pragma unroll
-    for (u32 i = 0; i < EACH; ++i) row_ends[i] = end = min(max(given[i], i64(end)), i64(p.size_outer));
-    end = of_earlier_threads(end, table.warp_totals[0], [](u32 x, u32 y) { return max(x, y); });
+        for (u32 i = 0; i < EACH; ++i) row_ends[i] = end = min(max(given[i], i64(end)), i64(p.size_outer));
+        end = of_earlier_lanes(end, all_rows, [](u32 x, u32 y) { return max(x, y); });
 #pragma unroll
-    for (u32 i = 0; i < EACH; ++i) {
-        row_ends[i] = max(row_ends[i], end);
-        span_ends[i] = spans += (row_ends[i] - end + TILE_B - 1) / TILE_B;
-        end = row_ends[i];
-    }
-    spans = of_earlier_threads(spans, table.warp_totals[1], [](u32 x, u32 y) { return x + y; });
+        for (u32 i = 0; i < EACH; ++i) {
+            row_ends[i] = max(row_ends[i], end);
+            span_ends[i] = spans += row_ends[i] > end ? (row_ends[i] - end - 1) / p.by_span_rows + 1 : 0;
+            end = row_ends[i];
+        }
+        spans = of_earlier_lanes(spans, all_spans, [](u32 x, u32 y) { return x + y; });
 #pragma unroll
-    for (u32 i = 0; i < EACH; ++i)
-        table.row_ends[first + i] = row_ends[i], table.span_ends[first + i] = spans + span_ends[i];
+        for (u32 i = 0; i < EACH; ++i)
+            table.row_ends[first + i] = row_ends[i], table.span_ends[first + i] = spans + span_ends[i];
+    } while ((start += 32 * EACH) < 2 * p.first_search_stride);
+    if (elect_one()) table.rows = all_rows, table.spans = all_spans;
 }
 
 struct Work {
@@ -85,15 +85,16 @@ struct Work {
         const u32 within = in_group - first_b * p.units_a;
         const u32 width = min(p.raster_width, table.span_ends[group] - first_span - first_b);  // 0 if there is no work
         const u32 a = within / max(width, 1u), b = first_b + within - a * width;
-        const u32 own_a = p.multicast == MULTICAST_B ? 2 * a + cluster_rank() : a;
-        return {min(own_a * OUT_ROWS, p.last_coord_a), first_row + b * TILE_B, group, table.row_ends[group]};
+        const PlaceInUnit own(p, cluster_rank());
+        return {min((a * p.unit_a + own.a) * OUT_ROWS, p.last_coord_a),
+                min(first_row + (b * p.unit_b + own.b) * TILE_B, table.row_ends[group]), group, table.row_ends[group]};
     }
 };
 
 struct Scheduler {
     const Params& p;
     const Steps steps = own_steps(p);
-    const u32 units = group_table().span_ends[MAX_GROUPS - 1] * p.units_a;
+    const u32 units = group_table().spans * p.units_a;
 
     INLINE Work first() const { return {p, steps, units, cluster_index()}; }
 
@@ -109,7 +110,7 @@ INLINE u32 outer_end(const Params&, TileCoord coord) { return coord.end_b; }
 // Writes zeros to the rows past the last group. The grid's consumer warps take a row each in turn.
 INLINE void clear_rest(const Params& p, OutputElement* out) {
     constexpr u32 WARPS = 4 * WARPGROUPS * WARPGROUPS_K, PIECE = 16 / sizeof(OutputElement);
-    const u64 first = group_table().row_ends[MAX_GROUPS - 1] + u64(blockIdx.x) * WARPS + threadIdx.x / 32;
+    const u64 first = group_table().rows + u64(blockIdx.x) * WARPS + threadIdx.x / 32;
 #pragma unroll 1
     for (u64 row = first; p.clears_rest && row < p.size_outer; row += u64(gridDim.x) * WARPS) {
         OutputElement* const line = out + row * p.stride_outer;

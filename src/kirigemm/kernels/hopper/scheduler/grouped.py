@@ -9,22 +9,22 @@ from kirigemm.kernels.gemm import ALIGNMENT_BYTES, MAX_GROUPS, Gemm, Slot
 from kirigemm.kernels.hopper.config import Config
 from kirigemm.kernels.hopper.scheduler.scheduler import (
     DIVISOR,
-    MULTICAST_B,
-    MULTICAST_NONE,
     Schedule,
     Scheduler,
     divisor,
     last_coord,
+    unit_of,
 )
 from kirigemm.launch import Pointer
 
 
 class Grouped(Scheduler):
     name = "grouped"
-    own_bytes = 8 * MAX_GROUPS + 32  # `GroupTable`
+    own_bytes = 8 * MAX_GROUPS + 8  # `GroupTable`
     gathers = True
     fields: ClassVar[dict[str, Any]] = {
         "by_span": DIVISOR,  # the units of one span
+        "by_span_rows": DIVISOR,
         "ends_stride": "i64",
         "x_row_bytes": "i64",
         "x_pitch_bytes": "u32",  # 0 unless rows are gathered
@@ -39,14 +39,17 @@ class Grouped(Scheduler):
         """The grid suits the most spans that any ends could make."""
         problem, groups, tile = gemm.problem, gemm.groups, self.tile
         self._check(gemm, config)
-        multicast = MULTICAST_B if config.multicast == "x" and not groups.gathers else MULTICAST_NONE
+        unit = unit_of(config.multicast, swap=True)
+        if groups.gathers:  # only TMA can multicast x
+            unit = unit._replace(a=1)
         size_a, with_rows = problem.n * tile.out_rows // tile.rows, min(problem.groups, problem.m)
-        units_a = ceil_div(size_a, tile.out_rows * (2 if multicast else 1))
-        spans = with_rows + (problem.m - with_rows) // tile.columns
+        units_a = ceil_div(size_a, tile.out_rows * unit.a)
+        spans = with_rows + (problem.m - with_rows) // (tile.columns * unit.b)
         width, element_bytes = min(config.group, spans), problem.kind.x.size_bytes
-        schedule, (row_stride, _) = self._grid(gemm, config, spans * units_a, multicast), gemm.x.strides
+        schedule, (row_stride, _) = self._grid(gemm, config, spans * units_a, unit), gemm.x.strides
         schedule.fields.update(
             by_span=divisor(units_a),
+            by_span_rows=divisor(tile.columns * unit.b),
             by_raster=divisor(units_a * width),
             units_a=units_a,
             raster_width=width,
@@ -73,8 +76,8 @@ class Grouped(Scheduler):
 
     def _check(self, gemm: Gemm, config: Config) -> None:
         problem = gemm.problem
-        if config.multicast == "w" or (self.tile.gate and config.split_k > 1):
-            raise InputError("A grouped product cannot multicast w, nor split k if it has a gate.")
+        if self.tile.gate and config.split_k > 1:
+            raise InputError("A grouped product cannot split k if it has a gate.")
         if gemm.groups.gathers and problem.kind.x is dtypes.TF32:
             raise UnsupportedError("Rows cannot be gathered in TF32, since only TMA rounds them.")
         if gemm.groups.gathers and max(gemm.x.strides) * problem.kind.x.size_bytes >= 2**32:

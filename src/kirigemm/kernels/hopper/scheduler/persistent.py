@@ -8,13 +8,11 @@ from kirigemm.kernels.gemm import Gemm
 from kirigemm.kernels.hopper.config import Config
 from kirigemm.kernels.hopper.scheduler.scheduler import (
     DIVISOR,
-    MULTICAST_A,
-    MULTICAST_B,
-    MULTICAST_NONE,
     Schedule,
     Scheduler,
     divisor,
     last_coord,
+    unit_of,
 )
 
 
@@ -32,13 +30,12 @@ class Persistent(Scheduler):
 
     def schedule(self, gemm: Gemm, config: Config) -> Schedule:
         problem, tile, multiples = gemm.problem, self.tile, self.row_multiples
-        shares_a = (config.multicast == "w") == config.swap
-        multicast = MULTICAST_NONE if config.multicast == "none" else MULTICAST_A if shares_a else MULTICAST_B
+        unit = unit_of(config.multicast, config.swap)
         size_a, size_b = (problem.n, problem.m) if config.swap else (problem.m, problem.n)
-        units_a = ceil_div(size_a, tile.rows * (2 if multicast == MULTICAST_B else 1))
-        units_b = ceil_div(size_b, tile.columns * (2 if multicast == MULTICAST_A else 1))
+        units_a = ceil_div(size_a, tile.rows * unit.a)
+        units_b = ceil_div(size_b, tile.columns * unit.b)
         units = problem.batch * units_a * units_b
-        schedule = self._grid(gemm, config, units, multicast)
+        schedule = self._grid(gemm, config, units, unit)
         fields = schedule.fields
         fields |= _order(units, units_a, units_b, config.group, schedule.ctas // schedule.cluster)
         fields["last_coord_a"] = last_coord(gemm, size_a, tile.rows, multiples.a)

@@ -9,8 +9,8 @@ INLINE TileCoord coord_of(const Params& p, u32 unit, u32 rank = cluster_rank()) 
     const u32 width = min(p.raster_width, p.units_b - first_b);
     u32 a = width == p.raster_width ? within / p.by_width : within / p.by_last_width, b = first_b + within - a * width;
     if (raster % 2) a = p.units_a - 1 - a;
-    if (p.multicast == MULTICAST_B) a = 2 * a + rank;
-    if (p.multicast == MULTICAST_A) b = 2 * b + rank;
+    const PlaceInUnit own(p, rank);
+    a = a * p.unit_a + own.a, b = b * p.unit_b + own.b;
     // TMA takes several times longer over a row that is out of bounds than over a real one. So an edge tile moves back
     // inside the matrix, and writes some of its neighbour's results again, with the same bits. The host turns
     // this off when there is a c, which may be the output.

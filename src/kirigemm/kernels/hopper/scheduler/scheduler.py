@@ -7,13 +7,13 @@ from typing import Any, ClassVar, NamedTuple
 from kirigemm.arithmetic import ceil_div, round_up
 from kirigemm.errors import UnsupportedError
 from kirigemm.kernels.gemm import Gemm
-from kirigemm.kernels.hopper.config import Config
+from kirigemm.kernels.hopper.config import MULTICASTS, Config
 from kirigemm.kernels.hopper.mainloop import Format
+from kirigemm.kernels.hopper.mainloop.format import Pair
 from kirigemm.kernels.structs import Struct
 from kirigemm.launch import Pointer
 
 DIVISOR = Struct("Divisor", multiplier="u32", shift="u32")
-MULTICAST_NONE, MULTICAST_A, MULTICAST_B = range(3)
 ANYWHERE = 2**32 - 1  # as the last coordinate on which a tile may start
 
 _MAX_CTAS = 2**31 - 1
@@ -44,18 +44,37 @@ class Scheduler(abc.ABC):
     @abc.abstractmethod
     def schedule(self, gemm: Gemm, config: Config) -> Schedule: ...
 
-    def _grid(self, gemm: Gemm, config: Config, units: int, multicast: int) -> Schedule:
+    def _grid(self, gemm: Gemm, config: Config, units: int, unit: Pair) -> Schedule:
         """Plans persistent clusters, or with split-K, one cluster for each unit."""
         blocks = ceil_div(gemm.problem.k, self.format.block_k)
         steps = ceil_div(blocks, self.format.blocks)
         split = min(config.split_k, steps)
-        cluster = 2 if multicast else split
+        cluster = unit.a * unit.b * split
         if units * cluster > _MAX_CTAS:
             size = f"{config.tile_m}x{config.tile_n}"
             raise UnsupportedError(f"{gemm.problem} has more than {_MAX_CTAS:,} tiles of {size}.")
         clusters = units if split > 1 else min(units, max(config.grid // cluster, 1))
-        fields = {"blocks": blocks, "steps": steps, "split": split, "by_split": divisor(split), "multicast": multicast}
+        fields = {"blocks": blocks, "steps": steps, "split": split, "by_split": divisor(split)} | _unit_fields(unit)
         return Schedule(clusters * cluster, cluster, blocks // split, gemm.problem.m, fields)
+
+
+@functools.cache
+def unit_of(multicast: str, swap: bool) -> Pair:
+    """Counts a unit's tiles along A and along B. Those along m share w, and those along n share x."""
+    sharers = MULTICASTS[multicast]
+    return Pair(sharers.x, sharers.w) if swap else Pair(sharers.w, sharers.x)
+
+
+@functools.cache
+def _unit_fields(unit: Pair) -> dict[str, Any]:
+    return {
+        "by_unit_a": divisor(unit.a),
+        "unit_a": unit.a,
+        "unit_b": unit.b,
+        "unit_tiles": unit.a * unit.b,
+        "sharers_of_a": sum(1 << place * unit.a for place in range(unit.b)) if unit.b > 1 else 0,
+        "sharers_of_b": 2**unit.a - 1 if unit.a > 1 else 0,
+    }
 
 
 def last_coord(gemm: Gemm, size: int, tile_size: int, multiple: int) -> int:

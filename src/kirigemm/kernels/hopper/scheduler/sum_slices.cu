@@ -9,8 +9,8 @@ extern "C" __global__ void __launch_bounds__(SUMMING_THREADS, 3)
         Sum sums[4];
     };
     let_next_kernel_start();
-    const u32 pair = p.multicast == MULTICAST_NONE ? 1 : 2, tile = blockIdx.y;
-    const TileCoord coord = coord_of(p, p.whole_units + tile / pair, tile % pair);
+    const u32 tile = blockIdx.y * p.unit_tiles + blockIdx.z;
+    const TileCoord coord = coord_of(p, p.whole_units + blockIdx.y, blockIdx.z);
     const u32 thread = blockIdx.x * SUMMING_THREADS + threadIdx.x, lanes = 1 << p.lanes_log2,
               quad = thread >> p.lanes_log2;
     const u32 across = p.a_is_inner ? quad / (TILE_A / 4) : quad / (TILE_B / 4);
@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(SUMMING_THREADS, 3)
     const u32 inner = p.a_is_inner ? coord.a : coord.b, outer = p.a_is_inner ? coord.b : coord.a;
     const bool is_inside = 4 * quad < TILE_A * TILE_B && outer + across < p.size_outer && inner + along < p.size_inner;
     const Four* const first = reinterpret_cast<const Four*>(workspace + tile * (TILE_A * TILE_B)) + quad;
-    const u32 slice_quads = p.sliced_units * pair * (TILE_A * TILE_B / 4);
+    const u32 slice_quads = p.sliced_units * p.unit_tiles * (TILE_A * TILE_B / 4);
     const Epilogue epilogue = EPILOGUE;
     auto& tables = *reinterpret_cast<Tables<TILE_A, TILE_B>*>(shared);
     wait_for_earlier_kernels();

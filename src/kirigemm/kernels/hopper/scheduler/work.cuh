@@ -1,10 +1,8 @@
 // These are the words that every scheduler uses.
 //
-// A unit is the work of one cluster: a tile, or the two neighbouring tiles of a pair that shares an operand.
+// A unit is the work of one cluster: a tile, or the neighbouring tiles of CTAs that share operands by multicast.
 
 extern __shared__ __align__(1024) unsigned char shared[];
-
-enum Multicast : u32 { MULTICAST_NONE, MULTICAST_A, MULTICAST_B };
 
 // Where a tile starts, in rows of A and of B, and in which matrix of the batch.
 struct TileCoord {
@@ -21,6 +19,17 @@ struct Steps {
 
 // A true division takes over a hundred cycles, and a kernel's first load would wait for several.
 INLINE u32 operator/(u32 dividend, Divisor by) { return __umulhi(2 * dividend, by.multiplier) >> by.shift; }
+
+INLINE bool multicasts(const Params& p) { return p.unit_tiles > 1; }
+
+// A unit is `unit_a` tiles along A, which share B, by `unit_b` along B, which share A. Ranks run along A first.
+struct PlaceInUnit {
+    u32 a, b;
+
+    INLINE PlaceInUnit(const Params& p, u32 rank) : b(multicasts(p) ? rank / p.by_unit_a : 0) {
+        a = multicasts(p) ? rank - b * p.unit_a : 0;
+    }
+};
 
 // With split-K, a cluster has one tile, and its CTAs divide that tile's k. The host keeps `split` at or below `steps`.
 INLINE Steps own_steps(const Params& p) {

@@ -57,5 +57,5 @@ class Workspace(Persistent):
             prefetchable_blocks=schedule.prefetchable_blocks // (1 if whole else slices),
             parameters=(Pointer(Slot.WORKSPACE),),
             workspace_bytes=sliced * slices * unit_bytes,
-            summing_grid=(ceil_div(tile.rows * tile.columns // 4 << lanes_log2, SUMMING_THREADS), sliced * cluster, 1),
+            summing_grid=(ceil_div(tile.rows * tile.columns // 4 << lanes_log2, SUMMING_THREADS), sliced, cluster),
         )

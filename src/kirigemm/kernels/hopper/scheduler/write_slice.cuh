@@ -2,7 +2,7 @@
 
 // Lines outside the output are left out, since a narrow output would fill only a few.
 INLINE void write_slice(const Params& p, Sum* workspace, const Work& work, const Accumulators& acc, u32 warpgroup) {
-    const u32 cta = (work.item - p.whole_units) * (p.multicast == MULTICAST_NONE ? 1 : 2) + cluster_rank();
+    const u32 cta = (work.item - p.whole_units) * p.unit_tiles + cluster_rank();
     const auto [first_a, first_b] = first_place(warpgroup);
     Sum* const first =
         workspace + cta * (TILE_A * TILE_B) + (p.a_is_inner ? first_b * TILE_A + first_a : first_a * TILE_B + first_b);
