@@ -57,6 +57,25 @@ def test_inference_is_as_with_a_detached_weight_and_does_not_keep_it(encode):
 
 
 @each_encoding
+def test_the_optimizer_raises_where_no_backward_pass_reaches_the_product(encode):
+    w, head, x = trainable(64, 64), trainable(64), trainable(3, 64).detach()
+    optimizer = torch.optim.SGD([w, head], lr=1e-3)
+
+    def step(weight):
+        optimizer.zero_grad()
+        optimizer.step(lambda: (kg.linear(x, weight()) @ head).sum().backward())
+
+    for weight in (lambda: encode(w), lambda: encode(2 * w.T)):
+        with pytest.raises(UnsupportedError, match="gradient would be lost"):
+            step(weight)
+    encode(w)  # as for an export in the middle of training
+    step(lambda: w)
+    assert w.grad.any()
+    step(lambda: encode(w.detach()))
+    assert w.grad is None
+
+
+@each_encoding
 def test_a_compiled_product_raises_only_in_its_backward_pass(encode):
     matrix, x = encode(trainable(64, 64)), trainable(3, 64)
     y = torch.compile(lambda x: kg.matmul(x, matrix.T), backend="aot_eager", fullgraph=True)(x)

@@ -1,7 +1,7 @@
 """A matrix that was compressed or quantised from a trainable weight passes it no gradient, so its backward pass raises.
 
 Only a result that requires grad anyway is guarded. To make others require it would break programs that only infer,
-which go on to `numpy()`, `out=` or a plan.
+which go on to `numpy()`, `out=` or a plan. runtime/frozen_copies.py catches those at the optimizer.
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kirigemm.errors import UnsupportedError
+from kirigemm.runtime.frozen_copies import LOST_GRADIENT
 
 
 def guarded(y: Tensor) -> Any:
@@ -28,11 +29,7 @@ class _Guard(torch.autograd.Function):
 
 
 def _refuse(gradient: Tensor) -> Tensor:
-    raise UnsupportedError(
-        "This product's sparse or quantised matrix was made from a weight that requires grad, and that gradient would "
-        "be lost. To keep the weight frozen, pass w.detach() to compress or quantize. To train it, multiply by w or by "
-        "kirigemm.sparse.prune(w), and compress or quantise it afterwards."
-    )
+    raise UnsupportedError(LOST_GRADIENT)
 
 
 _library = torch.library.Library("kirigemm", "FRAGMENT")  # type: ignore[no-untyped-call]

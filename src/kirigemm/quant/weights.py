@@ -17,6 +17,7 @@ from kirigemm.quant._numbers import INT4_ZERO, LARGEST, WIDE, any_not_finite, di
 from kirigemm.quant._parts import Parts, in_groups, row_scales
 from kirigemm.quant.matrix import QuantizedMatrix, packed
 from kirigemm.runtime import libraries
+from kirigemm.runtime.frozen_copies import cuts_gradient
 
 
 class _Recipe(NamedTuple):
@@ -47,7 +48,7 @@ def quantize(w: Any, format: str, *, group_size: int | None = None, zero_points:
     that share a scale: 16, 32, 64, 128, or -1 for a whole row. It is 128 for "int4" and a row for the others unless
     given. `zero_points` lets an integer group's range be lopsided.
 
-    No gradient reaches `w`. If torch's autograd follows it, a backward pass through a product with the result raises.
+    No gradient reaches `w`. If autograd follows it, the backward pass or the optimizer's step that misses it raises.
     """
     if isinstance(w, QuantizedMatrix):
         raise InputTypeError("w is quantised already. To round it again, pass w.to_dense().")
@@ -66,7 +67,7 @@ def quantize(w: Any, format: str, *, group_size: int | None = None, zero_points:
         matrices = (_rounded(xp, xp.bits(array)[i], dtype, encoding, global_scales[i]) for i in np.ndindex(*stack))
         matrix = packed(xp, matrices, array.shape, encoding)
     origin = _origin.standard(encoding, n, global_scales if encoding.row_factors else None)
-    return replace(matrix, dtype=dtype.name, origins=(origin,), _cuts_gradient=array.tracks_grad())
+    return replace(matrix, dtype=dtype.name, origins=(origin,), _cuts_gradient=cuts_gradient(array))
 
 
 def encoding_for(format: object, dtype: DType, k: int, group_size: Any, zero_points: object) -> Encoding:

@@ -8,6 +8,7 @@ from kirigemm.errors import InputError, InputTypeError, UnsupportedError, unknow
 from kirigemm.formats.sparse import ELEMENTS, compressed_shape, group_columns
 from kirigemm.problem import MAX_SIZE
 from kirigemm.runtime.arrays import Array
+from kirigemm.runtime.frozen_copies import cuts_gradient
 from kirigemm.runtime.libraries import describe
 from kirigemm.sparse._backend import backend_for, each_matrix
 from kirigemm.sparse.matrix import SparseMatrix
@@ -51,7 +52,7 @@ def check(w: Any) -> bool:
 def compress(w: Any) -> SparseMatrix:
     """Returns a frozen, compressed copy of `w[n, k]` on the same device. It does not prune: `w` must be 2:4 along k.
 
-    No gradient reaches `w`. If torch's autograd follows it, a backward pass through a product with the copy raises.
+    No gradient reaches `w`. If autograd follows it, the backward pass or the optimizer's step that misses it raises.
     """
     weights = _weights(w)
     *stack, n, k = weights.shape
@@ -65,7 +66,7 @@ def compress(w: Any) -> SparseMatrix:
                 f"(columns {column} to {min(column + size, k) - 1}) has too many non-zeros. "
                 "Prune it first, with kirigemm.sparse.prune."
             )
-    return SparseMatrix(data.owner, weights.shape, weights.dtype, _cuts_gradient=weights.tracks_grad())
+    return SparseMatrix(data.owner, weights.shape, weights.dtype, _cuts_gradient=cuts_gradient(weights))
 
 
 def to_dense(matrix: SparseMatrix) -> Any:
