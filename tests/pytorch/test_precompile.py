@@ -72,6 +72,15 @@ def test_no_length_needs_a_kernel_that_was_not_listed(kind, format, sizes, monke
     assert [source.entry for source in needed - listed] == []
 
 
+def test_a_config_may_list_top_k_for_each_layer(monkeypatch):
+    listed = []
+    monkeypatch.setattr(jit, "compile_all", lambda sources, arch, show: listed.append(sources) or 0)
+    model = hollow("hunyuan_v1_moe", None, num_experts=4, head_dim=32)
+    for model.config.moe_topk in (2, [2]):
+        kgt.precompile(model, "h200")
+    assert listed[0] == listed[1] != set()
+
+
 def test_a_model_on_the_cpu_compiles_nothing_and_a_failure_leaves_it_converted(monkeypatch):
     model = small("mixtral")
     kgt.accelerate(model)

@@ -30,6 +30,7 @@ from kirigemm.torch._survey import check_model
 # Every count of tokens up to 8,192, and beyond that enough of them to meet each kernel that the model picks there.
 _COUNTS = (*range(2, 8193), *range(8193, 2**17, 127))
 _USUAL_TOP_K = 8
+_TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
 class _Need(NamedTuple):
@@ -46,7 +47,8 @@ def precompile(model: nn.Module, gpu: GpuLike = None) -> int:
     By default it serves the layers that are on a GPU. With `gpu`, a card's name, it serves all of them for that card.
     """
     check_model(model)
-    seen: set[object] = set()
+    met: set[object] = set()  # layers
+    seen: set[object] = set()  # their calls
     wanted: dict[str, set[Source]] = defaultdict(set)
     for module in model.modules():
         if not isinstance(module, Experts) and not _is_linear(module):
@@ -54,6 +56,9 @@ def precompile(model: nn.Module, gpu: GpuLike = None) -> int:
         tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         if not tensors or tensors[0].is_meta or (gpu is None and not tensors[0].is_cuda):
             continue
+        if (likeness := _likeness(module, tensors)) in met:
+            continue
+        met.add(likeness)
         card = present_gpu(tensors[0].device.index) if gpu is None else resolve(gpu)
         lowering = Lowering(card, settings=settings.current())
         list_needs = _of_experts if isinstance(module, Experts) else _of_linear
@@ -73,6 +78,19 @@ def _is_linear(module: nn.Module) -> bool:
     return type(module).__module__.startswith("kirigemm.torch.") and (
         isinstance(module, nn.Linear) or is_conv1d(module)
     )
+
+
+def _likeness(module: Any, tensors: list[Tensor]) -> object:
+    """Gives all that decides a layer's calls, since a model repeats a few layers many times."""
+    memory = [(each.shape, each.stride(), each.dtype, each.device, each.data_ptr() % 256) for each in tensors]
+    forms = [form._replace(origins=()) for form in vars(module).get("_forms", {}).values()]
+    return type(module), *memory, *forms, *map(vars(module).get, ("dtype", "in_features", "out_features", "_fusion"))
+
+
+def _top_ks(module: Any) -> set[int]:
+    """Gives the counts of experts that a token may go to. A config may list one for each layer."""
+    stated = next(filter(None, (getattr(module.config, name, None) for name in _TOP_K_NAMES)), _USUAL_TOP_K)
+    return {stated} if isinstance(stated, int) else set(stated)
 
 
 def _of_linear(layer: Any, device: torch.device, card: Gpu, found: set[Source]) -> Iterator[_Need]:
@@ -100,13 +118,17 @@ def _of_linear(layer: Any, device: torch.device, card: Gpu, found: set[Source]) 
 
 
 def _of_experts(module: Any, device: torch.device, card: Gpu, found: set[Source]) -> Iterator[_Need]:
+    for top_k in {1} if is_llama4(module) else _top_ks(module):
+        yield from _at_top_k(module, device, card, top_k)
+
+
+def _at_top_k(module: Any, device: torch.device, card: Gpu, top_k: int) -> Iterator[_Need]:
     names, frozen = stack_names(module), isinstance(module, FrozenExperts)
     dtype = module.dtype if frozen else module.down_proj.dtype
     if frozen and dtype is torch.float32:
         return
     up, down = (module._stack(name, dtype) for name in names)
     biases = [getattr(module, name + "_bias").detach() if module.has_bias else None for name in names]
-    top_k = 1 if is_llama4(module) else getattr(module.config, "num_experts_per_tok", None) or _USUAL_TOP_K
     up, down = (each.detach() if isinstance(each, Tensor) else each for each in (up, down))
     if module._fusion is None:
         ends = torch.zeros(up.shape[0], dtype=torch.int64, device=device)
