@@ -59,22 +59,22 @@ class Experts(_Adapted):
         """Returns a weight as [experts, output, input]."""
         return getattr(self, name).mT if is_transposed(self) else getattr(self, name)
 
-    def _type_for(self, x: Tensor) -> torch.dtype:
-        return self.down_proj.dtype  # type: ignore[return-value]
-
     def _rounds_inputs(self, x: Tensor, slots: int) -> bool:
         return False
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor, records: bool) -> Tensor:
-        dtype, (first, second) = operators.autocast_type(x) or self._type_for(x), stack_names(self)
-        up, down = self._stack(first, dtype), self._stack(second, dtype)
-        up_bias, down_bias = (getattr(self, name + "_bias") if self.has_bias else None for name in (first, second))
+        asked, (first, second) = operators.autocast_type(x), stack_names(self)
+        up, down = self._stack(first, asked or x.dtype), self._stack(second, asked or x.dtype)
+        dtype = asked or (x.dtype if isinstance(self, FrozenModule) else down.dtype)
+        up_bias = down_bias = None
+        if self.has_bias:
+            up_bias, down_bias = getattr(self, first + "_bias"), getattr(self, second + "_bias")
         # An adapter's weight is computed at each call, and is not among the module's parameters.
-        records = records or any(isinstance(each, Tensor) and each.requires_grad for each in (up, down))
-        records = records and torch.is_grad_enabled()
+        if torch.is_grad_enabled():
+            records = records or any(isinstance(each, Tensor) and each.requires_grad for each in (up, down))
         if self._fusion is not None and not records:
             y: Tensor = experts(
-                x.to(dtype),
+                x if x.dtype is dtype else x.to(dtype),
                 up,
                 down,
                 ids,
@@ -85,7 +85,7 @@ class Experts(_Adapted):
                 gate=self._fusion.gate,
                 quantize_activations=dtype is not torch.float32 and self._rounds_inputs(x, ids.numel()),
             )
-            return y.to(x.dtype)
+            return y if x.dtype is dtype else y.to(x.dtype)
 
         count, (ordered, slots) = up.shape[0], ids.flatten().sort(stable=True)
         ends = torch.searchsorted(ordered, torch.arange(count, dtype=ids.dtype, device=ids.device), right=True)
@@ -139,11 +139,9 @@ class FrozenExperts(Experts, FrozenModule):
     def _stack(self, name: str, dtype: torch.dtype) -> Any:
         return self._operand(name, dtype) if name in self._forms else super()._stack(name, dtype)
 
-    def _type_for(self, x: Tensor) -> torch.dtype:
-        return x.dtype
-
     def _rounds_inputs(self, x: Tensor, slots: int) -> bool:
-        return takes_fp8(self) and fp8_pays(x, slots // self._forms["down_proj"].shape[0])
+        down = self._forms.get("down_proj")
+        return down is not None and down.takes_fp8 and fp8_pays(x, slots // down.shape[0]) and takes_fp8(self)
 
 
 class _Llama4Block(_Adapted):

@@ -132,7 +132,7 @@ class FrozenModule(nn.Module):
     def _operand(self, name: str, dtype: torch.dtype) -> Any:
         """Returns what multiplies an input of that type: the matrix if a kernel takes both, or else its values."""
         form = self._forms[name]
-        matrix = form.around(getattr(self, name + "_bytes"))
+        matrix = form.around(self._buffers[name + "_bytes"])  # type: ignore[arg-type]  # quicker than getattr
         fits = STORED_TYPES[form.encoding] is dtype if isinstance(form.encoding, str) else dtype is not torch.float32
         return matrix if fits else FrozenWeight(matrix, dtype).to_dense()
 
