@@ -10,7 +10,7 @@ from support import models, quantized_files
 from support.manual import blocks
 from support.models import distance, logits
 from support.moe_models import ARCHITECTURES, expanded, quantized, small
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 import kirigemm.torch as kgt
 from kirigemm.errors import FormatError, InputError, UnsupportedError
@@ -173,6 +173,59 @@ def test_each_format_loads_with_its_values_and_is_saved_bit_for_bit(writer, tmp_
     assert torch.equal(logits(loaded(tmp_path / "again")), logits(model))
 
 
+def test_fp8_stacks_that_lie_transposed_stay_quantised_and_can_be_saved(tmp_path):
+    text = {"hidden_size": 128, "moe_intermediate_size": 256, "num_experts": 2, "num_experts_per_tok": 2}
+    text |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 128}
+    vision = {"depth": 0, "hidden_size": 16, "out_hidden_size": 16, "deepstack_visual_indexes": []}
+    config = AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    name, values = "model.language_model.layers.0.mlp.experts.", {}
+
+    def rounded(state):
+        for stack, n, k in (("gate_up_proj", 512, 128), ("down_proj", 128, 256)):
+            tensors, _, values[stack] = quantized_files.layer("block fp8", k, n, experts=2)
+            state[name + stack], state[name + stack + "_scale_inv"] = quantized_files.in_torch(tensors).values()
+        return state
+
+    edit(tmp_path, rounded, quantization_config=quantized_files.layer("block fp8")[1])
+    model = loaded(tmp_path)
+    for stack, stored in values.items():
+        assert kgt.accelerate(model)[name + stack].outcome == "quantized"
+        assert torch.equal(model.state_dict()[name + stack], torch.from_numpy(stored).mT)
+    model.save_pretrained(tmp_path / "again")
+    assert distance(logits(loaded(tmp_path / "again")), logits(model)) < 1e-5
+
+
+def test_a_quantised_layer_that_would_overflow_float16_stays_in_float32(tmp_path):
+    config = AutoConfig.for_model("t5", vocab_size=8, d_model=32, d_ff=32, num_layers=1, num_heads=1)
+    quantized(AutoModelForSeq2SeqLM.from_config(config), "int8").save_pretrained(tmp_path)
+    block = loaded(tmp_path, dtype=torch.float16).encoder.block[0].layer[1].DenseReluDense
+    assert (block.wi.weight.dtype, block.wo.weight.dtype) == (torch.float16, torch.float32)
+    assert block(torch.ones(1, 32, dtype=torch.float16)).dtype is torch.float32
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"quant_method": "compressed-tensors", "sparsity_config": {"format": "dense", "sparsity_structure": "2:4"}},
+        {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"},
+    ],
+)
+def test_a_config_that_rounds_no_weight_is_a_dense_checkpoints(config, tmp_path):
+    model, _ = models.sparsified(small("llama"))
+    model.save_pretrained(tmp_path)
+    edit(tmp_path, lambda state: state | {"model.layers.0.self_attn.k_proj.k_scale": torch.ones(())})
+    edit(tmp_path, quantization_config=config)
+    assert distance(logits(loaded(tmp_path, compress=True)), logits(model)) < 1e-5
+
+
+def test_an_adapter_beside_the_weights_is_not_passed_over(tmp_path):
+    small("llama").save_pretrained(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(UnsupportedError, match="holds an adapter"):
+        loaded(tmp_path)
+
+
 EXPERT = "model.layers.0.block_sparse_moe.experts.3.w3."
 
 
@@ -186,6 +239,7 @@ EXPERT = "model.layers.0.block_sparse_moe.experts.3.w3."
         (EXPERT + "weight_scale", {}, FormatError, f"lacks '{EXPERT}weight_scale'"),
         (".w3.", {}, FormatError, "lacks.*w3"),
         (None, {"intermediate_size": 256}, FormatError, r"w\d.weight' gives a tensor of shape"),
+        (None, {"num_local_experts": 3}, FormatError, "has 4 experts for .* says 3"),
         (None, {"quantization_config": None}, FormatError, "no quantization_config"),
         (None, {"quantization_config": {"quant_method": "hqq"}}, UnsupportedError, "'hqq'"),
         (None, {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, UnsupportedError, "'own'.*never run"),

@@ -24,10 +24,19 @@ def read(folder: Path) -> Config | None:
     if modelopt.exists() and config.get("quant_method", "modelopt") == "modelopt":
         section = _section(_json_object(modelopt), "quantization")
         config = {**config, "quant_method": "modelopt", "ignore": section.get("exclude_modules", []), **section}
-    if not config:
+    if not config or _rounds_no_weight(config):
         return None
     schemes_of(config, {})
     return dict(config)
+
+
+def _rounds_no_weight(config: Mapping[str, Any]) -> bool:
+    """Says whether the config only describes a cache's scales, or weights that are stored dense with their zeros."""
+    if config.get("quant_method") == "modelopt":
+        return config.get("quant_algo", "") is None
+    changes = _section(config, "config_groups") or any(_section(config, "transform_config").values())
+    is_dense = _section(config, "sparsity_config").get("format", "dense") == "dense"
+    return config.get("quant_method") == COMPRESSED_TENSORS and is_dense and not changes
 
 
 def of_layer(config: Config, *names: str) -> Config:

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import dot_natural_key
+from transformers.core_model_loading import Transpose, dot_natural_key
 
 from kirigemm import quant
+from kirigemm.arithmetic import ceil_div
 from kirigemm.errors import FormatError, InputError, UnsupportedError
 from kirigemm.runtime.progress import progress
 from kirigemm.torch import _configs, _files, _names
@@ -54,7 +55,7 @@ def fill(
 
 class _Filling:
     def __init__(self, model: Any, config: _configs.Config | None, device: Any, dtype: torch.dtype) -> None:
-        self.model, self.config, self.device, self.dtype = model, config, device, dtype
+        self.model, self.config, self.device = model, config, device
         self.empty: dict[str, Tensor] = model.state_dict()
         self.layers = {layer.key: layer for layer in survey(model) if not layer.obstacle}
         self.in_float32 = [re.compile(pattern.replace("*", ".*")) for pattern in model._get_dtype_plan(dtype)]
@@ -102,18 +103,22 @@ class _Filling:
 
     def load(self, key: str, sources: Sources) -> None:
         (entry, place), layer = sources[0], self.layers.get(key)
-        if layer is not None and all(each.quantized for each, _ in sources) and self._is_as_stored(layer, entry, place):
+        is_quantized = all(each.quantized for each, _ in sources)
+        if layer is not None and is_quantized and (turned := _is_turned(layer, entry, place)) is not None:
             with _naming(entry.name):
-                pieces = [self._matrix(run, key, place.stacks_experts) for run in _runs(sources)]
+                pieces = [self._matrix(run, key, place.stacks_experts, turned) for run in _runs(sources)]
                 matrix = quant.concatenate(pieces) if len(pieces) > 1 else pieces[0]
             _check_shape(entry.name, matrix.shape, weight_shape(layer.module, layer.shape))
-            make_frozen(layer.module, layer.attribute, FrozenWeight(matrix, self.dtype))
+            make_frozen(layer.module, layer.attribute, FrozenWeight(matrix, self._type_of(key)))
         elif place.converter is None:
             if len(sources) > 1:
                 raise FormatError(
                     f"The checkpoint holds {key!r} twice, as {listed([each.name for each, _ in sources])}."
                 )
             self._set(key, self._values(entry, key), entry.name)
+        elif stored := _in_order_of_stack(sources):
+            stack = _files.read(stored).to(self.device, self._type_of(key))
+            self._set(key, stack.view(len(self.empty[key]), -1, stack.shape[-1]).detach(), entry.name)
         else:
             converter = copy.deepcopy(place.converter)
             for each, at in sources:
@@ -154,17 +159,7 @@ class _Filling:
         if extra:
             warnings.warn(f"The model does not use the checkpoint's {listed(extra)}.", stacklevel=5)
 
-    def _is_as_stored(self, layer: Layer, entry: Entry, place: Place) -> bool:
-        """Says whether the file's codes are [output, input], and need only be stacked and joined."""
-        if place.converter is not None:
-            return layer.is_stack and place.stacks_experts
-        if is_conv1d(layer.module) and "qweight" not in entry.parts:
-            raise UnsupportedError(
-                f"{entry.name!r} is of a Conv1D, and only GPTQ and AWQ say which way such a one lies."
-            )
-        return not layer.is_stack or "blocks" in entry.parts or not is_transposed(layer.module)
-
-    def _matrix(self, run: list[Entry], key: str, stacked: bool) -> quant.QuantizedMatrix:
+    def _matrix(self, run: list[Entry], key: str, stacked: bool, turned: bool = False) -> quant.QuantizedMatrix:
         """Reads one quantised matrix, or the same one of every expert."""
         assert self.config is not None
         tensors = {}
@@ -172,12 +167,16 @@ class _Filling:
             if lacking := [entry.name.removesuffix("weight") + short for entry in run if short not in entry.parts]:
                 raise FormatError(f"The checkpoint lacks {listed(lacking)}.")
             stack = _files.read([entry.parts[short] for entry in run], passing=True).to(self.device)
+            stack = stack.mT.contiguous() if turned and stack.ndim == 4 else stack
             tensors[short] = stack if stacked else stack[0]
         names = (name.removesuffix(".weight") for name in (run[0].name, key))
         return quant.from_checkpoint(tensors, _configs.of_layer(self.config, *names))
 
+    def _type_of(self, key: str) -> torch.dtype:
+        return torch.float32 if any(pattern.search(key) for pattern in self.in_float32) else self.empty[key].dtype
+
     def _values(self, entry: Entry, key: str) -> Tensor:
-        wanted = torch.float32 if any(pattern.search(key) for pattern in self.in_float32) else self.empty[key].dtype
+        wanted = self._type_of(key)
         if entry.quantized:
             self.expanded.append(entry.name)
             with _naming(entry.name):
@@ -199,11 +198,44 @@ class _Filling:
         setattr(module, attribute, nn.Parameter(values, old.requires_grad) if is_new else values)
 
 
+def _is_turned(layer: Layer, entry: Entry, place: Place) -> bool | None:
+    """Says whether the file's codes are [input, output], or gives None if no kernel can take them either way."""
+    if place.stacks_experts:
+        return False if layer.is_stack else None
+    turned = layer.is_stack and is_transposed(layer.module) and "blocks" not in entry.parts
+    if place.converter is not None:
+        first, *others = place.converter.operations
+        if others or not isinstance(first, Transpose) or not layer.is_stack or "weight" not in entry.parts:
+            return None
+        turned ^= not first.check_dims or entry.parts["weight"].shape != layer.shape
+    elif is_conv1d(layer.module) and "qweight" not in entry.parts:
+        raise UnsupportedError(f"{entry.name!r} is of a Conv1D, and only GPTQ and AWQ say which way such a one lies.")
+    return None if turned and not _has_square_blocks(entry) else turned
+
+
+def _has_square_blocks(entry: Entry) -> bool:
+    codes, scales = entry.parts.get("weight"), entry.parts.get("weight_scale_inv")
+    if codes is None or scales is None or codes.dtype != "F8_E4M3":
+        return False
+    return scales.shape[1:] == tuple(ceil_div(side, 128) for side in codes.shape[1:])
+
+
 def _runs(sources: Sources) -> list[list[Entry]]:
     """Sorts the entries of a stack into gate and up, or whatever else its converter joins."""
     _, first = sources[0]
     patterns = first.converter.source_patterns if first.converter else [None]
     return [[entry for entry, place in sources if place.pattern == pattern] for pattern in patterns]
+
+
+def _in_order_of_stack(sources: Sources) -> list[Any]:
+    """Lists dense experts' tensors as they lie in their stack, if that is all there is to it. This saves two copies."""
+    _, place = sources[0]
+    if not place.stacks_experts or any(entry.quantized for entry, _ in sources):
+        return []
+    dims = [getattr(each, "dim", None) for each in place.converter.operations]
+    stored = [entry.parts["weight"] for expert in zip(*_runs(sources), strict=True) for entry in expert]
+    (dtype, shape), *others = {(each.dtype, each.shape) for each in stored}
+    return stored if dims in ([0], [0, 1]) and not others and dtype in _files.FLOATS and len(shape) == 2 else []
 
 
 def _check_experts(key: str, sources: Sources, count: int) -> None:
@@ -213,6 +245,8 @@ def _check_experts(key: str, sources: Sources, count: int) -> None:
             raise FormatError(f"The checkpoint lacks {pattern!r} for {key!r}.")
         if absent := set(range(count)) - {_names.expert_of(entry.name) for entry in run}:
             raise FormatError(f"The checkpoint lacks {listed([_names.for_expert(run[0].name, e) for e in absent])}.")
+        if len(run) > count:
+            raise FormatError(f"The checkpoint has {len(run)} experts for {key!r}, but config.json says {count}.")
 
 
 def _check_shape(name: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:

@@ -94,6 +94,11 @@ def _folder(name: str | os.PathLike[str], revision: str | None) -> Path:
             ) from error
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} is not a folder with a config.json.")
+    if (folder / "adapter_config.json").exists():  # which transformers would apply
+        raise UnsupportedError(
+            f"{folder} holds an adapter as well as a model. Move the adapter_* files to a folder of their own, and "
+            "load that with peft.PeftModel.from_pretrained(model, folder)."
+        )
     return folder
 
 

@@ -5,6 +5,7 @@ standard has a quantised form is written dense, with its rounded values, so that
 """
 
 import copy
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -99,6 +100,8 @@ def _conversions_of(model: Any) -> list[Any]:
 def _reverted(model: Any, conversions: list[Any], state: dict[str, Tensor]) -> dict[str, Tensor]:
     model = copy.copy(model)
     model._weight_conversions = conversions
+    # Some conversions ask for a weight's shape, and a frozen one is no parameter.
+    model.get_parameter = lambda key: operator.attrgetter(key)(model)
     return dict(revert_weight_conversion(model, state))
 
 
