@@ -111,6 +111,12 @@ def test_mixed_formats_an_untied_head_and_a_decompressed_model_are_saved_truly(t
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
 
 
+def test_transformers_finds_the_experts_format_among_several(tmp_path):
+    model = quantized(quantized(small("mixtral"), "int8", exclude="*.experts"), "int4")
+    model.save_pretrained(tmp_path)
+    assert distance(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model)) < 1e-5
+
+
 @pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "W8A16", "FP8_BLOCK", "FP8", "NVFP4A16", "MXFP4A16"])
 def test_a_model_that_compressed_tensors_saves_gives_its_logits(preset, tmp_path):
     from compressed_tensors import quantization

@@ -95,8 +95,9 @@ def of_model(layers: Mapping[tuple[str, ...], Config], left: list[str]) -> Confi
             raise UnsupportedError(f"The quantization_config did not say which of its groups {names[0]!r} is in.")
         group = group | {"format": group.get("format") or config["format"], "targets": []}
         targets.setdefault(json.dumps(group), []).extend(names)
-    targets[max(targets, key=lambda group: len(targets[group]))] = ["Linear"]  # a layer's own name comes first
     groups = [json.loads(group) | {"targets": names} for group, names in targets.items()]
+    groups.sort(key=lambda group: -len(group["targets"]))  # transformers reads experts by the first group
+    groups[0]["targets"] = ["Linear"]  # a layer's own name counts for more than its class
     formats = {group["format"] for group in groups}
     return first | {
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
