@@ -111,6 +111,24 @@ def test_mixed_formats_an_untied_head_and_a_decompressed_model_are_saved_truly(t
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
 
 
+def test_a_decompressed_model_saves_the_state_that_it_is_given(tmp_path):
+    model, other = quantized(small("mixtral"), "int8"), small("mixtral")
+    model.save_pretrained(tmp_path)
+    kgt.decompress(model)
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert EXPERT + "weight" in load_file(tmp_path / "model.safetensors")
+    assert distance(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(other)) < 1e-5
+
+
+def test_saving_leaves_another_model_with_the_same_config_dense(tmp_path):
+    model = small("llama")
+    other = type(model)(model.config)
+    quantized(model, "int4").save_pretrained(tmp_path / "quantised")
+    assert model.model.layers[0].mlp.config is model.config
+    other.save_pretrained(tmp_path)
+    assert distance(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(other)) < 1e-5
+
+
 def test_transformers_finds_the_experts_format_among_several(tmp_path):
     model = quantized(quantized(small("mixtral"), "int8", exclude="*.experts"), "int4")
     model.save_pretrained(tmp_path)

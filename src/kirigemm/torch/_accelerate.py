@@ -1,5 +1,6 @@
 """`accelerate` and `decompress` change how a model's layers run but not the values of their weights."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -55,6 +56,8 @@ def decompress(model: nn.Module) -> None:
             expand(module)
         elif isinstance(module, FrozenExperts):
             expand_experts(module)
+    if writing := sys.modules.get("kirigemm.torch._writing"):  # if it was never imported, there is no writer
+        writing.remove_writer(model)
     finish(model, False)
 
 

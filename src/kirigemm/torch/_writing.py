@@ -57,6 +57,7 @@ class Writer(HfQuantizer):
                 part.data_ptr()  # which says why not
         if self._conversions is None:
             self._conversions = _conversions_of(model)
+            _unshare_config(model)
         written = dict(_Weights(model, self._conversions).written())
         is_compressed_tensors = any(each.config["quant_method"] == COMPRESSED_TENSORS for each in written.values())
         apart = is_compressed_tensors and any(map(is_llama4, model.modules()))
@@ -86,6 +87,26 @@ def install_writer(model: nn.Module) -> None:
             other = getattr(module, "hf_quantizer", None)
             if other is None or type(other).__name__ == "FineGrainedFP8HfQuantizer":
                 module.hf_quantizer = Writer(module)  # type: ignore[assignment]
+
+
+def remove_writer(model: nn.Module) -> None:
+    """Lets a model that is dense again save as any other does. With a writer, it would ignore a `state_dict`."""
+    for module in model.modules():
+        writer = getattr(module, "hf_quantizer", None)
+        if isinstance(writer, Writer) and not any(map(_fp8.is_theirs, module.modules())):
+            for name in ("hf_quantizer", "is_quantized", "quantization_method"):
+                vars(module).pop(name, None)
+            vars(module.config).pop("quantization_config", None)
+            if writer._conversions is not None:
+                vars(module)["_weight_conversions"] = writer._conversions
+
+
+def _unshare_config(model: Any) -> None:
+    """Saving changes the config, and a dense model with the same one would then be saved as if it were quantised."""
+    shared, own = model.config, copy.copy(model.config)
+    for module in model.modules():
+        if vars(module).get("config") is shared:
+            module.config = own
 
 
 def _conversions_of(model: Any) -> list[Any]:
