@@ -136,13 +136,27 @@ def generating_compiled(name: str, models: Models) -> None:
     torch.compiler.reset()
 
 
+def layers_compiled(name: str, models: Models) -> None:
+    """Times a compiled decode step of the layers alone, so that a few of them stand for all. This removes the heads."""
+    for model in models.values():
+        model.lm_head = torch.nn.Identity()
+    compiled = {key: torch.compile(model, dynamic=False) for key, model in models.items()}
+    with masks_as_given(models):
+        for batch in (1, 16):
+            step = decode(models["stock"], batch, CACHE_TOKENS, grouped=True)
+            for model in (models["stock"], *compiled.values()):  # the first call fills the cache
+                step(model)
+            show_gains(f"{name}, layers alone at batch {batch}, compiled", graph_us(compiled, step))
+    torch.compiler.reset()
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=[*MODELS], help=", ".join(MODELS))
     parser.add_argument("--layers", type=int)
     parser.add_argument(
-        "--compiled", action="store_true", help="also generate under torch.compile, which takes minutes"
+        "--compiled", action="store_true", help="also run under torch.compile, which takes minutes"
     )
     arguments = parser.parse_args()
     for name in arguments.models:
@@ -151,6 +165,8 @@ def main() -> None:
         if arguments.compiled:
             generating_compiled(name, models)
         steps(name, models)
+        if arguments.compiled and name.startswith("llama"):
+            layers_compiled(name, models)
         del models
         gc.collect()
 
