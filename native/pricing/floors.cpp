@@ -24,14 +24,10 @@ float whole(float x) {
   return nearest < x ? nearest + 1 : nearest;
 }
 
-// Holds what `Load` adds to an operand's traffic, as shares of the bytes that misalignment touches.
-struct Misalignment {
-  float spare, split;
-
-  Misalignment(const Rates& card, double alignment_bytes, double sector_cost)
-      : spare(card.l2_spare_byte_cost * (1 - alignment_bytes / LINE_BYTES)),
-        split(alignment_bytes < SECTOR_BYTES ? sector_cost : 0) {}
-};
+float whole_below(float x) {
+  const float nearest = (x + 0x1p23f) - 0x1p23f;
+  return nearest > x ? nearest - 1 : nearest;
+}
 
 }  // namespace
 
@@ -41,14 +37,16 @@ Floors::Floors(const Rates& card, const OperandTypes& operands, const std::vecto
   std::iota(order.begin(), order.end(), 0);
   const auto key = [&](int kernel) {
     const Counts& c = kernels[kernel];
-    return std::tuple(c.reduction, c.most_units < NEVER, c.outgrown_units < NEVER, c.least_m,
-                      c.most_units * c.tile_m * c.tile_n);
+    const int rows = (c.least_m > 1) + (c.least_m > 16) + (c.least_m > 48) + (c.least_m > 128);
+    const double unit = c.tile_m * c.cluster_m * c.tile_n * c.cluster_n;
+    return std::tuple(c.needs_misalignment, c.reduction, c.most_units < NEVER, c.outgrown_units < NEVER, rows,
+                      c.most_units < NEVER ? c.most_units * unit : c.least_m, c.least_units * unit);
   };
   std::stable_sort(order.begin(), order.end(), [&](int one, int other) { return key(one) < key(other); });
   for (size_t place = 0; place < order.size(); ++place) {
     if (place % SIZE == 0) {
       Block& block = blocks_.emplace_back();
-      block.lowest_m = block.lowest_n = block.lowest_k = NEVER;
+      block.lowest_m = block.lowest_n = block.lowest_k = block.lowest_outputs = NEVER;
       std::fill_n(block.least_m, SIZE, NEVER);
     }
     blocks_.back().set(place % SIZE, order[place], kernels[order[place]], card, operands);
@@ -64,39 +62,54 @@ void Floors::Block::set(int i, int kernel, const Counts& c, const Rates& card, c
   tile_n[i] = c.tile_n, unit_n[i] = c.tile_n * c.cluster_n;
   unit_k[i] = c.step_k * split_k, slices[i] = c.reduction == reduction::CLUSTER ? 1 : split_k;
   splitting_units[i] = c.split_k ? 0 : c.places / 2, slices_last_wave[i] = c.reduction == reduction::LAST_WAVE;
-  summing_us[i] = card.load_latency_us + (c.is_dependent ? card.summing_us + 2 * card.slice_us : card.launch_us);
+  summing_us[i] = card.load_latency_us + (c.is_dependent ? card.summing_us : card.launch_us);
+  sum_byte_us[i] = summed_byte_us(c, card);
   places[i] = c.places, ctas_per_sm[i] = c.ctas_per_sm;
   is_persistent[i] = c.is_persistent, is_dependent[i] = c.is_dependent;
+  widest_m = max(widest_m, unit_m[i]), widest_n = max(widest_n, unit_n[i]);
+  const bool counts_units = c.reduction == reduction::CLUSTER && c.split_k;
+  lowest_outputs = min(lowest_outputs, counts_units * least_units[i] * unit_m[i] * unit_n[i]);
+  takes_aligned |= !c.needs_misalignment;
   lowest_m = min(lowest_m, c.least_m), lowest_n = min(lowest_n, c.least_n), lowest_k = min(lowest_k, c.least_k);
   highest_outputs = max(highest_outputs, c.most_units * unit_m[i] * unit_n[i]);
   outgrown_m = max(outgrown_m, c.outgrown_m), outgrown_n = max(outgrown_n, c.outgrown_n);
   outgrown_outputs = max(outgrown_outputs, c.outgrown_units * unit_m[i] * unit_n[i]);
 
   const Overheads& loop = card.loops[static_cast<int>(c.loop)];
+  Counts least = c;
+  if (c.reduction == reduction::LAST_WAVE) least.turns_output = false;  // a slice is not turned
   for (int alignment = 0; alignment < ALIGNMENTS; ++alignment)
     for (const bool is_full : {true, false}) {
-      Product product(card, operands, {is_full ? c.tile_m : c.least_m, c.tile_n, c.step_k, 1, 0});
+      Product product(card, operands, {is_full ? c.tile_m : c.least_m, c.tile_n, 1, 1, 0});
       product.x_alignment_bytes = product.w_alignment_bytes = LINE_BYTES / (1 << alignment);
       product.out_alignment_bytes = LINE_BYTES;
-      const Step step(c, card, loop, Loads(c, product));
-      const Ends ends(c, card, loop, product, Grid(c, product), step);
+      const Loads loads(c, product);
+      const Step step(c, card, loop, loads);
+      const Ends ends(least, card, loop, product, Grid(c, product), step);
       Times& times = (is_full ? full : partial)[alignment];
       times.busy[i] = step.busy * card.cycle_us;
+      times.shared[i] = (c.ctas_per_sm > 1) * card.shared_sm_cost * (step.smem + step.load) * card.cycle_us;
+      times.queue[i] = c.is_dependent * card.tma_queue_share * step.load * card.cycle_us;
       times.own[i] = step.own * card.cycle_us;
       times.trip[i] = c.stages > c.held_stages ? step.round_trip / (c.stages - c.held_stages) * card.cycle_us : 0;
       times.ends[i] = (c.is_dependent ? card.dependent_launch_us : card.launch_us) +
-                      (ends.start + ends.store + ends.gather) * card.cycle_us;
+                      (ends.start - ends.fill + ends.store + ends.gather) * card.cycle_us;
+      times.banks[i] = c.cluster_ctas * card.bank_byte_us *
+                       (banked_bytes(card, loads.x, c.cluster_n) + banked_bytes(card, loads.w, c.cluster_m));
+      times.x_queue[i] = c.cluster_ctas * queued_bytes(c, card, loads.x, c.cluster_n) * card.cycle_us;
+      times.w_queue[i] = c.cluster_ctas * queued_bytes(c, card, loads.w, c.cluster_m) * card.cycle_us;
       if (!is_full && alignment == 0) {  // which gives the least values
-        busy_gap[i] = c.ctas_per_sm == 1 ? ends.busy_gap * card.cycle_us : 0;
+        busy_gap[i] = ends.busy_gap * card.cycle_us * (c.is_dependent * c.ctas_per_sm);
         own_gap[i] = ends.own_gap * card.cycle_us;
       }
     }
-  free_steps[i] = card.first_fill_share * c.stages;
+  stages[i] = c.stages, free_steps[i] = card.first_fill_share * c.stages;
   const double byte_us = c.cluster_ctas / split_k * card.l2_byte_us;
   const Landing landing(c, card);
-  x.link_us[i] = byte_us * operands.x_bytes * landing.x_share, x.head_share[i] = min(LINE_BYTES / c.x_run_bytes, 1);
-  w.link_us[i] = byte_us * operands.w_bytes * landing.w_share, w.head_share[i] = min(LINE_BYTES / c.w_run_bytes, 1);
+  x_link_us[i] = byte_us * operands.x_bytes * landing.x_share;
+  w_link_us[i] = byte_us * operands.w_bytes * landing.w_share;
   crowding[i] = landing.crowding, closeness[i] = landing.closeness, pj_per_flop[i] = c.energy_share * card.pj_per_flop;
+  w_waste[i] = streams_cost(c, card) + dram_waste(card, 1, operands.w_is_k_major, unit_n[i] * operands.w_bytes);
   uneven_dram_cost[i] = landing.uneven_dram_cost, uncrowded_dram_cost[i] = landing.uncrowded_dram_cost;
   doubling_dram_cost[i] = landing.doubling_dram_cost * (c.ctas_per_sm > 1);
   packed_dram_cost[i] = landing.packed_dram_cost;
@@ -109,20 +122,16 @@ void Floors::Block::set(int i, int kernel, const Counts& c, const Rates& card, c
 size_t Floors::evaluate(const std::vector<Block>& blocks, const Rates& card, const Product& p, Hope* found) {
   const float m = p.m, most_m = ceil(p.most_m), n = p.n, k = p.k, matrices = p.matrices;
   const float x_bytes = p.x_bytes, w_bytes = p.w_bytes, flops = 2 * p.matrices * p.m * p.n * p.k;
-  const float stream_us = (p.x_bytes + p.w_bytes + p.out_bytes - p.kept_bytes) * card.dram_byte_us;
-  // Where more is read than each matrix once, more is fetched early too, but never more than the excess.
-  const float crowded_early_us = min(card.crowded_prefetch_us, stream_us * card.prefetch_share);
-  const float uncrowded_early_us = min(card.prefetch_us, stream_us * card.prefetch_share);
+  const float cold_x_us = (p.x_bytes - p.kept_x_bytes) * card.dram_byte_us, w_us = p.w_bytes * card.dram_byte_us;
+  const float once_us = cold_x_us + w_us + (p.out_bytes - p.kept_out_bytes) * card.dram_byte_us;
+  const float crowded_early_us = card.crowded_prefetch_us, uncrowded_early_us = card.prefetch_us;
+  const float early_share = min(card.prefetch_share, 1), reread_share = card.reread_share;
   const float gpcs = card.gpcs, contention = card.gpc_contention, later = card.later_wave_share;
-  const float x_repeats = card.repeat_share, w_repeats = card.repeat_share + card.miss_share;
-  const float least_unevenness = card.least_unevenness, unevenness_slope = card.unevenness_per_late_share,
-              crowded_us = card.crowded_launch_us;
-  const float least_stream_us = max(stream_us - max(crowded_early_us, uncrowded_early_us), 0);
-  const float pipeline_dram_us = card.pipeline_dram_share * least_stream_us;
-  const float bunching = p.bunching, shared_sm_cost = card.shared_sm_cost, empty_step_share = card.empty_step_share;
-  const float pj_us = card.pj_us * p.throttling, pj_per_byte = card.l2_pj_per_byte;
-  const Misalignment x_extra(card, p.x_alignment_bytes, card.x_split_sector_cost);
-  const Misalignment w_extra(card, p.w_alignment_bytes, card.w_split_sector_cost);
+  const float stores_us = card.l2_store_cost * p.out_bytes * card.l2_byte_us;
+  const float hot_cycles = card.hot_line_cycles, first_cycles = card.first_line_cycles, spread = card.hot_spread_bytes;
+  const float crowded_us = card.crowded_launch_us, fill_steps = card.fill_steps, dram_share = card.pipeline_dram_share;
+  const float bunching = p.bunching, pj_us = card.pj_us * p.throttling, pj_per_byte = card.l2_pj_per_byte;
+  const float slice_us = card.slice_us, sum_bytes = SUM_BYTES * p.matrices * p.m * p.n;
   const float exact_units = p.is_grouped || max(max(p.m, p.n), p.k) >= EXACT ? 0 : EXACT;
 
   const double outputs = p.is_grouped ? 0 : p.matrices * p.m * p.n;
@@ -132,62 +141,78 @@ size_t Floors::evaluate(const std::vector<Block>& blocks, const Rates& card, con
   for (const Block& b : blocks) {
     if (p.most_m < b.lowest_m || p.n < b.lowest_n || p.k < b.lowest_k || outputs > b.highest_outputs) continue;
     if (p.m > b.outgrown_m && p.n > b.outgrown_n && outputs > b.outgrown_outputs) continue;
+    if (!p.is_grouped && p.matrices * (p.m + b.widest_m) * (p.n + b.widest_n) < b.lowest_outputs) continue;
+    if (!b.takes_aligned && p.is_aligned()) continue;
     const Block::Times &full = b.full[alignment], &partial = b.partial[alignment];
     Row floors_us;
     for (int i = 0; i < SIZE; ++i) {
       const float dependent = b.is_dependent[i], units_m = whole(m / b.unit_m[i]), units_n = whole(n / b.unit_n[i]);
       const float units = matrices * units_m * units_n * b.slices[i], resident = b.places[i] * b.ctas_per_sm[i];
-      const float waves = whole(units / resident), depth = k / b.unit_k[i];
-      const float running = b.is_persistent[i] > 0 ? whole(units / waves) : lesser(units, resident);
-      const float fill = running / resident, idle = resident / running - 1,
-                  crowded = 2 * running > resident ? dependent : 0;
-      const float unevenness = crowded * idle * lesser(least_unevenness + unevenness_slope * (1 - idle), 1);
+      const float waves = whole(units / resident), last_units = units - (waves - 1) * resident;
+      const float whole_depth = k / b.unit_k[i], whole_steps = whole(whole_depth);
+
+      // A sliced last wave has shorter steps, and more units.
+      const float sliced = b.slices_last_wave[i];
+      const float slices = greater(sliced * lesser(whole_below(resident / last_units), whole_steps), 1);
+      const float all_units = units + last_units * (slices - 1), mean_share = (waves - 1 + 1 / slices) / waves;
+      const float depth = whole_depth * mean_share, steps = (waves - 1) * whole_steps + whole(whole_steps / slices);
+      const float running = lesser(b.is_persistent[i] > sliced ? whole(units / waves) : all_units, resident);
+      const float fill = running / resident, crowded = 2 * running > resident ? dependent : 0;
+      const float unevenness = crowded * (resident / running - 1);
 
       const float is_full = m >= b.tile_m[i] ? 1 : 0;
       const auto of = [&](const Row& if_full, const Row& if_not) {
         return is_full * if_full[i] + (1 - is_full) * if_not[i];
       };
-      const float sharing = b.ctas_per_sm[i] + (b.ctas_per_sm[i] > 1 ? b.ctas_per_sm[i] * shared_sm_cost * fill : 0);
-      const float tiles = greater(crowded * waves * sharing, dependent > 0 ? waves : whole(units / b.places[i]));
-      const float paid_steps = depth + dependent * empty_step_share * (whole(depth) - depth);
-      const float busy_us = tiles * paid_steps * of(full.busy, partial.busy) + dependent * (waves - 1) * b.busy_gap[i];
-      const float steps = waves * whole(depth), own_us = steps * of(full.own, partial.own) + (waves - 1) * b.own_gap[i];
-      const float pipeline_us = greater(steps - b.free_steps[i], 0) * of(full.trip, partial.trip) + pipeline_dram_us;
+      const float reread_us = reread_share * (cold_x_us * (1 - 1 / units_n) + w_us * (1 - 1 / units_m));
+      const float stream_us = once_us + reread_us + w_us * b.w_waste[i];
+      const float uncrowded_cost = b.doubling_dram_cost[i] * fill + b.uncrowded_dram_cost[i] * bunching;
+      const float dram_cost = b.uneven_dram_cost[i] * unevenness + dependent * b.packed_dram_cost[i] +
+                              (dependent - crowded) * uncrowded_cost;
+      // Where more is read than this, more is fetched early too, but never more than the excess.
+      const float early_us =
+          lesser(crowded * crowded_early_us + (dependent - crowded) * uncrowded_early_us, stream_us * early_share);
+      const float dram_us = stream_us * (1 + dram_cost) - (m <= 2 * b.tile_m[i] ? early_us : 0);
+
+      const float busy_steps = dependent * steps * greater(crowded * b.ctas_per_sm[i], 1) +
+                               (1 - dependent) * whole(units / b.places[i]) * depth;
+      const float step_us = of(full.busy, partial.busy);
+      const float busy_us =
+          busy_steps * (step_us + crowded * fill * of(full.shared, partial.shared)) + (waves - 1) * b.busy_gap[i];
+      const float own_us = steps * of(full.own, partial.own) + (waves - 1) * b.own_gap[i];
+      const float pipeline_us =
+          greater(steps - b.free_steps[i], 0) * of(full.trip, partial.trip) + dram_share * dram_us;
       const float sm_fourth =
           __builtin_sqrtf(fourth(busy_us * busy_us) + fourth(own_us * own_us) + fourth(pipeline_us * pipeline_us));
 
       const float as_if_running = greater(running * (1 + b.crowding[i] * unevenness), gpcs);
       const float sharers = (as_if_running / gpcs - 1) * b.closeness[i];
-      const auto link_us = [&](const Block::Traffic& traffic, const Misalignment& extra, float choices, float repeats) {
-        const float share = choices / (choices + sharers) + repeats;
-        return traffic.link_us[i] * (share + traffic.head_share[i] * (share * extra.spare + extra.split));
-      };
-      const float wave_us = lesser(m, b.tile_m[i]) * link_us(b.x, x_extra, units_m, x_repeats) +
-                            b.tile_n[i] * link_us(b.w, w_extra, units_n, w_repeats);
-      const float later_waves = (units / running - 1) * (1 + dependent * (later - 1));
-      const float l2_us = as_if_running * k * wave_us * (1 + later_waves) * (1 + dependent * contention * fill);
+      const float wave_us = lesser(m, b.tile_m[i]) * b.x_link_us[i] * units_m / (units_m + sharers) +
+                            b.tile_n[i] * b.w_link_us[i] * units_n / (units_n + sharers);
+      const float later_waves = (all_units / running - 1) * (1 + dependent * (later - 1));
+      const float link_us =
+          as_if_running * k * mean_share * wave_us * (1 + later_waves) * (1 + dependent * contention * fill) +
+          stores_us;
+      const float all_steps = all_units * depth, in_flight = lesser(b.stages[i] * waves / steps, 1);
+      const float banks_us = all_steps * of(full.banks, partial.banks);
+      const float x_queue = all_steps * of(full.x_queue, partial.x_queue) / (x_bytes * in_flight + spread);
+      const float w_queue = all_steps * of(full.w_queue, partial.w_queue) / (w_bytes * in_flight + spread);
+      const float power_us = (flops * b.pj_per_flop[i] + (x_bytes * units_n + w_bytes * units_m) * pj_per_byte) * pj_us;
 
-      const float uncrowded_cost = b.doubling_dram_cost[i] * fill + b.uncrowded_dram_cost[i] * bunching;
-      const float dram_cost = b.uneven_dram_cost[i] * unevenness + dependent * b.packed_dram_cost[i] +
-                              (dependent - crowded) * uncrowded_cost;
-      const float early_us = crowded * crowded_early_us + (dependent - crowded) * uncrowded_early_us;
-      const float dram_us = greater(stream_us * (1 + dram_cost) - (m <= 2 * b.tile_m[i] ? early_us : 0), 0);
-      const float throttle_us =
-          (flops * b.pj_per_flop[i] + (x_bytes * units_n + w_bytes * units_m) * pj_per_byte) * pj_us;
-      // At best, slices share the work out evenly.
-      const float sliced = b.slices_last_wave[i];
-      const float even_us = units / b.places[i] * depth * of(full.busy, partial.busy);
-      const float loop_fourth = sliced * (fourth(even_us) + fourth(least_stream_us)) +
-                                (1 - sliced) * (sm_fourth + fourth(l2_us) + fourth(dram_us));
-      const float launches_us = sliced * b.summing_us[i] + (1 - sliced) * crowded * crowded_us;
-      const float floor_us = DOWN * (of(full.ends, partial.ends) + launches_us +
-                                     __builtin_sqrtf(__builtin_sqrtf(loop_fourth)) + throttle_us);
+      const float loop_fourth = sm_fourth + fourth(link_us) + fourth(banks_us) +
+                                fourth((x_queue + w_queue) * hot_cycles) + fourth(dram_us) + fourth(power_us);
+      const float start_us =
+          crowded * crowded_us + fill_steps * step_us * lesser(depth, 1) + w_queue * in_flight * first_cycles;
+      const float sums_us = last_units / units * slices * sum_bytes * b.sum_byte_us[i];
+      const float summing_us = sliced * (b.summing_us[i] + dependent * slice_us * slices + sums_us);
+      const float floor_us =
+          DOWN * (of(full.ends, partial.ends) + start_us + summing_us + __builtin_sqrtf(__builtin_sqrtf(loop_fourth)) +
+                  busy_steps * of(full.queue, partial.queue));
 
       const bool is_rejected = (most_m < b.least_m[i]) | (n < b.least_n[i]) | (k < b.least_k[i]);
       const bool is_exact = (units < exact_units) & (units > b.splitting_units[i]);
-      const bool has_no_room = 2 * (units - (waves - 1) * resident) > resident;  // for two slices of each unit
-      const bool is_idle = (units < b.least_units[i]) & (sliced == 0);
-      const bool misfits = is_exact & (is_idle | (units > b.most_units[i]) | (has_no_room & (sliced > 0)));
+      const bool is_idle = all_units < b.least_units[i];
+      const bool misfits = is_exact & (is_idle | (units > b.most_units[i]) | (slices == sliced));
       const bool is_known = is_exact & (n >= b.tile_n[i]) & (floor_us < NEVER);
       floors_us[i] = is_rejected | misfits ? NEVER : is_known ? floor_us : 0;
     }

@@ -15,15 +15,28 @@ inline double filling_split(double tiles, double steps, double sms, bool has_sec
   return most >= 16 ? 16 : most >= 12 ? 12 : most >= 8 ? 8 : most >= 6 ? 6 : 4;
 }
 
-// Counts the tiles that a filled group of m rows on average takes along m, under two routings that are equally likely.
+// Counts the spans of all the filled groups under one routing. Chance makes that count vary.
 struct Spans {
-  double even;    // rows fall into groups by chance alone, so sizes lie within about sqrt(m) of m
-  double uneven;  // sizes vary widely, so a large group ends on half a tile on average
+  double mean = 0, variance = 0;
 
-  Spans() = default;
-  Spans(double m, double tile_m) : uneven(norm8(1, m / tile_m + 0.5)) {
-    const double nearest = max(round(m / tile_m), 1), range = min(3.5 * sqrt(m), tile_m);
-    even = nearest + clamp(0.5 + (m - nearest * tile_m) / range, 0, 1);
+  // Rows fall into groups by chance alone, so sizes lie within about sqrt(m) of m.
+  static Spans even(const Product& p, double unit_m) {
+    const double nearest = max(round(p.m / unit_m), 1), range = min(3.5 * sqrt(p.m), unit_m);
+    const double one_more = clamp(0.5 + (p.m - nearest * unit_m) / range, 0, 1);
+    return {p.most_matrices * (nearest + one_more), p.most_matrices * one_more * (1 - one_more)};
+  }
+
+  // Sizes vary widely, so a large group ends anywhere in its last span.
+  static Spans uneven(const Product& p, double unit_m) {
+    return {p.matrices * norm8(1, p.m / unit_m + 0.5), p.matrices * min(square(p.m / unit_m), 1) / 12};
+  }
+
+  // Gives the mean count of waves, if a span takes so much of one. The count of spans is taken to spread evenly.
+  double waves(double each) const {
+    const auto area = [](double x) { return (floor(x) + 1) * (x - floor(x) / 2); };  // under `ceil`, from 0 to x
+    const double middle = mean * each, reach = sqrt(3 * variance) * each;
+    if (reach < 1e-3 || middle > 1e6) return ceil(round(mean) * each - 1e-9);
+    return max((area(middle + reach) - area(middle - reach)) / (2 * reach), 1);
   }
 };
 
@@ -42,8 +55,9 @@ struct Grid {
 
   Grid(const Counts& c, const Product& p)
       : unit_m(c.tile_m * c.cluster_m), unit_n(c.tile_n * c.cluster_n), split_k(c.split_k), reduction(c.reduction) {
-    const Spans spans = p.is_grouped ? Spans(p.m, unit_m) : Spans();
-    units_m = p.is_grouped ? (spans.even + spans.uneven) / 2 : ceil(p.m / unit_m);
+    const Spans even = p.is_grouped ? Spans::even(p, unit_m) : Spans();
+    const Spans uneven = p.is_grouped ? Spans::uneven(p, unit_m) : Spans();
+    units_m = p.is_grouped ? expected(even.mean, uneven.mean) / p.matrices : ceil(p.m / unit_m);
     units_n = ceil(p.n / unit_n);
     units = round(p.matrices * units_m) * units_n;
     if (!split_k) {
@@ -58,9 +72,8 @@ struct Grid {
     resident = c.places * c.ctas_per_sm;
     waves = ceil(units / resident);
     if (p.is_grouped) {
-      const double across = units_n * (reduction == reduction::CLUSTER ? 1 : split_k);
-      const auto waves_of = [&](double all_spans) { return ceil(round(all_spans) * across / resident); };
-      waves = (waves_of(p.most_matrices * spans.even) + waves_of(p.matrices * spans.uneven)) / 2;
+      const double each = units_n * (reduction == reduction::CLUSTER ? 1 : split_k) / resident;
+      waves = expected(even.waves(each), uneven.waves(each));
     }
     // Persistent CTAs are the fewest that need no more waves: each has as much to do, and more bandwidth to do it with.
     running = min(c.is_persistent ? ceil(units / waves) : units, resident);
@@ -68,6 +81,8 @@ struct Grid {
   }
 
  private:
+  static double expected(double if_even, double if_uneven) { return if_uneven + 0.6 * (if_even - if_uneven); }
+
   // Cuts the last wave's units along k into as many slices as fill the card. The steps become a mean over the waves.
   void slice_last_wave() {
     const double whole = (waves - 1) * resident, sliced = units - whole;
@@ -81,10 +96,11 @@ struct Grid {
 };
 
 // The order is that of `REJECTIONS` in kernels/counts.py.
-enum class Rejection { NONE, OVERSIZE, SHORT_K, IDLE, NEEDLESS_SPLIT, OUTGROWN };
+enum class Rejection { NONE, OVERSIZE, SHORT_K, IDLE, NEEDLESS_SPLIT, OUTGROWN, ALIGNED };
 
 inline Rejection rejection(const Counts& c, const Product& p, const Grid& g) {
   if (p.most_m < c.least_m || p.n < c.least_n) return Rejection::OVERSIZE;
+  if (c.needs_misalignment && p.is_aligned()) return Rejection::ALIGNED;
   if (p.k < c.least_k) return Rejection::SHORT_K;
   if (g.units < c.least_units) return Rejection::IDLE;
   if (g.units > c.most_units || (g.reduction == reduction::LAST_WAVE && g.split_k == 1))

@@ -28,7 +28,10 @@ struct Loads {
       : x(rows(c, c.tile_m, p.m) * c.step_k * p.operands.x_bytes, c.x_run_bytes, least_runs(c, p.operands.x_is_k_major),
           p.x_alignment_bytes),
         w(rows(c, c.tile_n, p.n) * c.step_k * p.operands.w_bytes, c.w_run_bytes, least_runs(c, p.operands.w_is_k_major),
-          p.w_alignment_bytes) {}
+          p.w_alignment_bytes) {
+    // Loads that are waited for pass through L1, which keeps the rest of each line for the next step.
+    if (c.late_loads) x.spare_bytes = x.split_bytes = w.spare_bytes = w.split_bytes = 0;
+  }
 
   // TMA takes each line of a box in turn, however few rows an operand that lies across k has.
   static double least_runs(const Counts& c, bool is_k_major) { return is_k_major || c.load_requests ? 0 : c.step_k; }
@@ -47,13 +50,12 @@ struct Placement {
   double unevenness = 0;    // how much more than its share the fullest GPC gets
   double doubling = 0;      // how likely a CTA that could have an SM to itself is to share one
 
-  Placement(const Counts& c, const Rates& card, const Grid& g) {
+  Placement(const Counts& c, const Grid& g) {
     if (!c.is_dependent) return;
     fill = g.running / g.resident;
     is_crowded = fill > 0.5;
     if (is_crowded) {
-      const double idle = 1 / fill - 1, late = 1 - idle;  // as shares of the grid
-      unevenness = idle * min(card.least_unevenness + card.unevenness_per_late_share * late, 1);
+      unevenness = 1 / fill - 1;
     } else if (c.ctas_per_sm > 1) {
       doubling = fill;
     }
@@ -71,8 +73,8 @@ struct Landing {
     closeness = is_lone                         ? card.lone_closeness
                 : c.cluster_m * c.cluster_n > 1 ? card.multicast_closeness
                                                 : card.split_closeness;
-    x_share = 1 - (1 - card.multicast_share) * (2 - 2 / c.cluster_n);
-    w_share = 1 - (1 - card.multicast_share) * (2 - 2 / c.cluster_m);
+    x_share = c.cluster_n > 1 ? card.multicast_share / c.cluster_n : 1;
+    w_share = c.cluster_m > 1 ? card.multicast_share / c.cluster_m : 1;
     uneven_dram_cost = is_large ? card.uneven_cluster_dram_cost : card.uneven_dram_cost;
     doubling_dram_cost = is_lone ? card.doubling_dram_cost : 0;
     packed_dram_cost = is_large && shares_sm ? card.packed_cluster_dram_cost : 0;
@@ -81,31 +83,53 @@ struct Landing {
 };
 
 // Prices the loads and stores on the link between L2 and the fullest GPC.
-inline double l2_us(const Counts& c, const Rates& card, const Product& p, const Grid& g, const Placement& at,
-                    const Loads& loads) {
+inline double link_us(const Counts& c, const Rates& card, const Product& p, const Grid& g, const Placement& at,
+                      const Loads& loads) {
   const Landing landing(c, card);
   const double as_if_running = max(g.running * (1 + landing.crowding * at.unevenness), card.gpcs);
 
   // Units in one GPC that read the same rows at the same time mostly fetch them once.
   const double neighbours = (as_if_running / card.gpcs - 1) * landing.closeness;
   const double sharers = p.matrices > 1 ? min(neighbours, g.units_m * g.units_n - 1) : neighbours;
-  const auto crossing_bytes = [&](const Load& load, double choices, double miss_share, double sector_cost) {
-    const double share = choices / (choices + sharers) + card.repeat_share + miss_share;
-    return (load.size_bytes + card.l2_spare_byte_cost * load.spare_bytes) * share + sector_cost * load.split_bytes;
-  };
-  const double step_bytes =
-      landing.x_share * crossing_bytes(loads.x, g.units_m, 0, card.x_split_sector_cost) +
-      landing.w_share * crossing_bytes(loads.w, g.units_n, card.miss_share, card.w_split_sector_cost);
+  const double step_bytes = landing.x_share * loads.x.size_bytes * g.units_m / (g.units_m + sharers) +
+                            landing.w_share * loads.w.size_bytes * g.units_n / (g.units_n + sharers);
 
   const double waves = 1 + (g.units / g.running - 1) * (c.is_dependent ? card.later_wave_share : 1);
   const double steps = as_if_running * c.cluster_ctas * waves * g.depth;
-  const double link_us =
-      (steps * step_bytes * (1 + card.gpc_contention * at.fill) + card.l2_store_cost * p.out_bytes) * card.l2_byte_us;
-  if (!c.repeats_rows) return link_us;
-  // Tiles that wrap round a short x queue for its few lines.
-  const double lines = steps * (loads.x.size_bytes + loads.x.spare_bytes) / LINE_BYTES;
-  return link_us + lines * card.hot_line_cycles / (p.m + card.hot_spread_rows) * card.cycle_us;
+  return (steps * step_bytes * (1 + card.gpc_contention * at.fill) + card.l2_store_cost * p.out_bytes) *
+         card.l2_byte_us;
 }
+
+// Counts what L2's banks do for one of the CTAs that share a load, in bytes of whole lines.
+inline double banked_bytes(const Rates& card, const Load& load, double sharers) {
+  if (sharers > 1) return card.multicast_bank_share * (load.size_bytes + load.spare_bytes) / sharers;
+  return load.size_bytes + card.spare_byte_cost * load.spare_bytes + card.split_sector_cost * load.split_bytes;
+}
+
+// Counts the same for the queue at one line.
+inline double queued_bytes(const Counts& c, const Rates& card, const Load& load, double sharers) {
+  return c.late_loads ? 0 : (load.size_bytes + card.hot_spare_cost * load.spare_bytes) / sharers;
+}
+
+// Prices the requests that L2's banks serve for the whole card.
+struct Banks {
+  double all_us;    // if they spread evenly
+  double hot_us;    // for the queue at each line in flight, which is long when many CTAs read the same few lines
+  double first_us;  // for that at the weights' first lines, before the CTAs have drifted apart
+
+  Banks(const Counts& c, const Rates& card, const Product& p, const Grid& g, const Loads& loads) {
+    const double steps = g.units * c.cluster_ctas * g.depth, in_flight = min(c.stages / g.steps, 1);
+    const double step_bytes = banked_bytes(card, loads.x, c.cluster_n) + banked_bytes(card, loads.w, c.cluster_m);
+    all_us = steps * step_bytes * card.bank_byte_us;
+
+    const auto queue = [&](const Load& load, double sharers, double all_bytes) {
+      return steps * queued_bytes(c, card, load, sharers) / (all_bytes * in_flight + card.hot_spread_bytes);
+    };
+    const double x_queue = queue(loads.x, c.cluster_n, p.x_bytes), w_queue = queue(loads.w, c.cluster_m, p.w_bytes);
+    hot_us = (x_queue + w_queue) * card.hot_line_cycles * card.cycle_us;
+    first_us = w_queue * in_flight * card.first_line_cycles * card.cycle_us;
+  }
+};
 
 // Counts what the units ask L2 for, before any of it coalesces.
 inline double asked_bytes(const Product& p, const Grid& g) { return p.x_bytes * g.units_n + p.w_bytes * g.units_m; }
@@ -152,10 +176,28 @@ inline Fetched fetched(const Counts& c, const Rates& card, const Product& p, con
   return {p.x_bytes * x_passes * g.units_n / own_n, p.w_bytes * w_passes * g.units_m / own_m};
 }
 
+// Gives the share by which a cold operand's traffic grows. Some lines are fetched again for another of the units that
+// read them, and an operand that lies across k opens a page for each short run.
+inline double dram_waste(const Rates& card, double readers, bool is_k_major, double run_bytes) {
+  return card.reread_share * (1 - 1 / readers) + (is_k_major ? 0 : card.page_bytes / run_bytes);
+}
+
+// Gives the same for the weights, whose stream is the slower the more runs of k it has open at once.
+inline double streams_cost(const Counts& c, const Rates& card) {
+  const double splits = c.reduction == reduction::CLUSTER ? max(c.split_k, 1) : 1;
+  return card.row_dram_cost * c.tile_n + card.split_dram_cost * (1 - 1 / splits);
+}
+
 // Prices DRAM. The weights are cold.
-inline double dram_us(const Counts& c, const Rates& card, const Product& p, const Placement& at, const Fetched& read) {
-  const double stream_us = (read.x_bytes + read.w_bytes + p.out_bytes - p.kept_bytes) * card.dram_byte_us;
-  if (!c.is_dependent) return stream_us * (1 + card.plain_dram_cost);
+inline double dram_us(const Counts& c, const Rates& card, const Product& p, const Grid& g, const Placement& at,
+                      const Fetched& read) {
+  const OperandTypes& o = p.operands;
+  const double x_waste = dram_waste(card, g.units_n, o.x_is_k_major, g.unit_m * o.x_bytes);
+  const double w_waste = dram_waste(card, g.units_m, o.w_is_k_major, g.unit_n * o.w_bytes) + streams_cost(c, card);
+  const double moved_bytes =
+      (read.x_bytes - p.kept_x_bytes) * (1 + x_waste) + read.w_bytes * (1 + w_waste) + p.out_bytes - p.kept_out_bytes;
+  const double stream_us = moved_bytes * card.dram_byte_us;
+  if (!c.is_dependent) return stream_us;
 
   // Unevenly filled GPCs draw on DRAM unevenly. A long stream ends raggedly enough for any next grid to bunch.
   const Landing landing(c, card);

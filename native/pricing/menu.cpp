@@ -35,9 +35,9 @@ int bound(const Terms& terms, const Surroundings& around) {
   const double times_us[] = {KIRIGEMM_SIDE_BY_SIDE(KIRIGEMM_VALUE) terms.latency_us() - terms.loop_us};
   if (around.copy_us + around.expansion_us > terms.latency_us()) return std::size(times_us);
   const int longest = std::max_element(std::begin(times_us), std::end(times_us)) - times_us;
-  // The power limit only adds to the multiplies, and bounds a kernel where it adds a tenth.
+  // The power limit acts by slowing the multiplies, and bounds a kernel where it adds a twentieth to them.
   constexpr int MULTIPLY = 0, POWER = std::size(times_us) - 2;
-  return longest == MULTIPLY && terms.power_us > terms.multiply_us / 10 ? POWER : longest;
+  return longest == MULTIPLY && norm4(terms.multiply_us, terms.power_us) > 1.05 * terms.multiply_us ? POWER : longest;
 }
 
 }  // namespace
@@ -58,6 +58,14 @@ Pick Menu::best(const Shape& shape) const {
     if (hope.floor_us <= best.kernel_us && hope.kernel != first)
       best = std::min(best, priced(*this, product, hope.kernel));
   return best.kernel < 0 ? Pick{} : pick(shape, best.kernel);
+}
+
+bool Menu::might_beat(const Shape& shape, double latency_us) const {
+  const Surroundings around(card, operands, shape);
+  if (around.latency_us(0) >= latency_us) return false;
+  const std::vector<Floors::Hope> hopes = floors.hopes(card, Product(card, operands, shape));
+  return std::any_of(hopes.begin(), hopes.end(),
+                     [&](const Floors::Hope& hope) { return around.latency_us(hope.floor_us) < latency_us; });
 }
 
 std::vector<Pick> Menu::ranked(const Shape& shape, size_t most) const {

@@ -36,6 +36,7 @@ struct Menu {
   Menu(const Card& card, const OperandTypes& operands, std::vector<Counts> kernels);
 
   Pick best(const Shape& shape) const;
+  bool might_beat(const Shape& shape, double latency_us) const;  // which is quicker to tell
   std::vector<Pick> ranked(const Shape& shape, size_t most) const;
   std::vector<int> rejections(const Shape& shape) const;
 

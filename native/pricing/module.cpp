@@ -86,6 +86,7 @@ NB_MODULE(_native_pricing, module) {
       .def("on", [](const Menu& menu,
                     One<Card> card) { return Menu(record<Card>(card.data()), menu.operands, menu.kernels); })
       .def("best", on_shape(&Menu::best))
+      .def("might_beat", on_shape(&Menu::might_beat))
       .def("ranked", on_shape(&Menu::ranked))
       .def("rejections", on_shape(&Menu::rejections))
       .def("pick", on_shape(&Menu::pick))

@@ -1,7 +1,7 @@
 // `price` is the one function that turns a kernel's counts and a card's rates into time.
 //
 //     latency = prologue + main loop + epilogue + reduction
-//     main loop = norm4(busiest SM, L2, last-level cache, DRAM) + power limit
+//     main loop = norm4(busiest SM, L2, last-level cache, DRAM, power limit) + queue for TMA
 #pragma once
 
 #include "pricing/sm.h"
@@ -9,18 +9,18 @@
 namespace kirigemm::pricing {
 
 // Counts the tiles that the busiest SM works through.
-inline double tiles_on_sm(const Counts& c, const Rates& card, const Grid& g, const Placement& at) {
-  if (c.is_dependent)
-    return g.waves * (at.is_crowded ? c.ctas_per_sm * (1 + (c.ctas_per_sm > 1) * card.shared_sm_cost * at.fill) : 1);
-  // A last wave crowds the SMs that come free first.
-  const double tiles = ceil(g.units / c.places);
-  return tiles + card.tail_packing * min(min(g.waves * c.ctas_per_sm - tiles, g.waves - 1), 1);
+inline double tiles_on_sm(const Counts& c, const Grid& g, const Placement& at) {
+  return c.is_dependent ? g.waves * (at.is_crowded ? c.ctas_per_sm : 1) : ceil(g.units / c.places);
 }
 
-inline double launch_us(const Counts& c, const Rates& card, const Grid& g, const Placement& at) {
-  constexpr double USUAL_SMS = 128;  // the card's own count would make a larger card slower on some shapes
-  if (c.is_dependent) return card.dependent_launch_us + at.is_crowded * card.crowded_launch_us;
-  return card.launch_us + card.dispatch_us * min(g.units, USUAL_SMS * c.ctas_per_sm);
+inline double launch_us(const Counts& c, const Rates& card, const Placement& at) {
+  return c.is_dependent ? card.dependent_launch_us + at.is_crowded * card.crowded_launch_us : card.launch_us;
+}
+
+// Gives the time for a byte of a split's sums. Slices that fill the card are added up by as many SMs as made them.
+inline double summed_byte_us(const Counts& c, const Rates& card) {
+  if (c.reduction != reduction::LAST_WAVE) return 1e-3 / card.l2_gb_per_s;
+  return card.cycle_us / (card.summed_bytes_per_cycle * c.places * c.cluster_ctas);
 }
 
 // Prices adding up the slices of a split that pass through L2.
@@ -31,13 +31,12 @@ inline double workspace_us(const Counts& c, const Rates& card, const Product& p,
   // A second kernel reads the slices. Or a first one clears the output, for atomic additions that read what they write.
   const double moved_bytes = g.split_share * (p.out_bytes + p.matrices * p.m * p.n * sum_bytes);
   return (c.is_dependent ? card.summing_us + card.slice_us * g.split_k : card.launch_us) +
-         (g.reduction != reduction::ATOMIC) * card.load_latency_us +
-         moved_bytes * (c.is_dependent ? card.workspace_byte_cost : 1) * 1e-3 / card.l2_gb_per_s;
+         (g.reduction != reduction::ATOMIC) * card.load_latency_us + moved_bytes * summed_byte_us(c, card);
 }
 
 // Fills in the terms of the caches and of DRAM.
 inline void price_memory(const Counts& c, const Rates& card, const Product& p, const Grid& g, const Placement& at,
-                         const Loads& loads, Terms& t) {
+                         const Loads& loads, const Banks& banks, Terms& t) {
   const Fetched past_l2 = fetched(c, card, p, g, card.l2_bytes, card.chiplets);
   Fetched from_dram = past_l2;
   t.llc_us = 0;
@@ -46,8 +45,8 @@ inline void price_memory(const Counts& c, const Rates& card, const Product& p, c
     from_dram = {min(past_llc.x_bytes, past_l2.x_bytes), min(past_llc.w_bytes, past_l2.w_bytes)};
     t.llc_us = (past_l2.x_bytes + past_l2.w_bytes + p.out_bytes) * 1e-3 / card.llc_gb_per_s;
   }
-  t.l2_us = l2_us(c, card, p, g, at, loads);
-  t.dram_us = dram_us(c, card, p, at, from_dram);
+  t.l2_us = norm4(link_us(c, card, p, g, at, loads), banks.all_us, banks.hot_us);
+  t.dram_us = dram_us(c, card, p, g, at, from_dram);
   t.l2_hit = max(1 - (past_l2.x_bytes + past_l2.w_bytes) / asked_bytes(p, g), 0);
   t.llc_hit = 1 - (from_dram.x_bytes + from_dram.w_bytes) / (past_l2.x_bytes + past_l2.w_bytes);
 }
@@ -56,13 +55,14 @@ inline void price_memory(const Counts& c, const Rates& card, const Product& p, c
 // side by side: for their own instructions, and for their pipeline's loads.
 inline double price_sm(const Counts& c, const Rates& card, const Product& p, const Grid& g, const Placement& at,
                        const Step& step, const Ends& ends, Terms& t) {
-  const double paid_steps = g.depth + c.is_dependent * card.empty_step_share * (g.steps - g.depth);
-  const double tiles = tiles_on_sm(c, card, g, at), busy_steps_us = tiles * paid_steps * card.cycle_us;
+  const double tiles = tiles_on_sm(c, g, at);
+  const double busy_steps_us = tiles * (c.is_dependent ? g.steps : g.depth) * card.cycle_us;
   t.multiply_us = busy_steps_us * step.multiply;
   t.smem_us = busy_steps_us * step.smem;
   t.load_us = busy_steps_us * step.load;
   t.between_tiles_us = max(tiles - (c.is_dependent ? c.ctas_per_sm : 1), 0) * ends.busy_gap * card.cycle_us;
-  const double busy_us = busy_steps_us * step.busy + t.between_tiles_us;
+  const double sharing_us = at.is_crowded && c.ctas_per_sm > 1 ? at.fill * (t.smem_us + t.load_us) : 0;
+  const double busy_us = busy_steps_us * step.busy + card.shared_sm_cost * sharing_us + t.between_tiles_us;
 
   const double steps = g.waves * g.steps, gaps_us = (g.waves - 1) * ends.own_gap * card.cycle_us;
   const double late_us = steps * step.late * card.cycle_us + c.late_loads * card.late_dram_share * t.dram_us;
@@ -78,11 +78,10 @@ inline double price_sm(const Counts& c, const Rates& card, const Product& p, con
 
   // Any other CTA starts and ends with nothing in flight, which only other CTAs on its SM can hide.
   const double alone_us = norm8(g.waves * g.depth * step.busy * card.cycle_us, own_us, pipeline_us) + gaps_us;
-  const double in_turn_us = ceil(g.units / c.places) > g.waves ? busy_us : 0;
-  return norm4(alone_us, in_turn_us) + card.queue_share * (t.l2_us + t.dram_us);
+  return tiles > g.waves ? norm4(alone_us, busy_us) : alone_us;
 }
 
-// Prices the slower clock that the power limit brings.
+// Gives the time in which the power limit supplies the energy of the multiplies and loads.
 inline double power_us(const Counts& c, const Rates& card, const Product& p, const Grid& g) {
   const double flops = 2 * g.units * c.cluster_ctas * g.depth * min(c.tile_m, p.m) * min(c.tile_n, p.n) * c.step_k;
   return (flops * c.energy_share * card.pj_per_flop + asked_bytes(p, g) * card.l2_pj_per_byte) * card.pj_us *
@@ -91,18 +90,21 @@ inline double power_us(const Counts& c, const Rates& card, const Product& p, con
 
 inline Terms price(const Counts& c, const Rates& card, const Product& p, const Grid& g) {
   const Overheads& loop = card.loops[static_cast<int>(c.loop)];
-  const Placement at(c, card, g);
+  const Placement at(c, g);
   const Loads loads(c, p);
+  const Banks banks(c, card, p, g, loads);
   const Step step(c, card, loop, loads);
   const Ends ends(c, card, loop, p, g, step);
 
   Terms t;
-  price_memory(c, card, p, g, at, loads, t);
+  price_memory(c, card, p, g, at, loads, banks, t);
   const double sm_us = price_sm(c, card, p, g, at, step, ends, t);
   t.power_us = power_us(c, card, p, g);
 
-  t.loop_us = norm4(sm_us, t.l2_us, t.llc_us, t.dram_us) + t.power_us;
-  t.prologue_us = launch_us(c, card, g, at) + ends.start * (1 + card.doubling_start_cost * at.doubling) * card.cycle_us;
+  t.loop_us =
+      norm4(sm_us, t.l2_us, t.llc_us, t.dram_us, t.power_us) + c.is_dependent * card.tma_queue_share * t.load_us;
+  t.prologue_us = launch_us(c, card, at) + banks.first_us +
+                  ends.start * (1 + card.doubling_start_cost * at.doubling) * card.cycle_us;
   t.epilogue_us = ends.store * card.cycle_us;
   t.reduction_us =
       g.split_k > 1 && g.reduction != reduction::CLUSTER ? workspace_us(c, card, p, g) : ends.gather * card.cycle_us;

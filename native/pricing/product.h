@@ -19,8 +19,8 @@ inline double alignment_bytes(double length, double bits) {
 // Holds a card with its rates turned into costs, since dividing by them for every kernel would be slow.
 struct Rates : Card {
   double cycle_us, latency_cycles;
-  double smem_byte_cycles, load_byte_cycles, store_byte_cycles, gather_byte_cycles;
-  double l2_byte_us, dram_byte_us, pj_us;
+  double smem_byte_cycles, load_byte_cycles, cold_byte_cycles, store_byte_cycles, gather_byte_cycles;
+  double l2_byte_us, bank_byte_us, dram_byte_us, pj_us;
 
   explicit Rates(const Card& card)
       : Card(card),
@@ -28,9 +28,11 @@ struct Rates : Card {
         latency_cycles(load_latency_us / cycle_us),
         smem_byte_cycles(1 / smem_bytes_per_cycle),
         load_byte_cycles(1 / load_bytes_per_cycle),
+        cold_byte_cycles(1 / cold_bytes_per_cycle),
         store_byte_cycles(1 / store_bytes_per_cycle),
         gather_byte_cycles(1 / gather_bytes_per_cycle),
         l2_byte_us(1e-3 / (l2_gb_per_s * l2_share)),
+        bank_byte_us(1e-3 / (l2_gb_per_s * l2_bank_share)),
         dram_byte_us(1e-3 / (dram_gb_per_s * dram_share)),
         pj_us(1e-6 / power_limit_w) {}
 };
@@ -50,9 +52,9 @@ struct Product {
   bool is_grouped;
   double x_bytes, w_bytes, out_bytes;  // of all the matrices
   double x_alignment_bytes, w_alignment_bytes, out_alignment_bytes;
-  double kept_bytes;  // of x and the output, which pass from kernel to kernel through the cache
-  double bunching;    // how raggedly its stream from DRAM ends, which is little for a short one
-  double throttling;  // how much of the power limit it feels, which is little for a short product
+  double kept_x_bytes, kept_out_bytes;  // which pass from kernel to kernel through the cache
+  double bunching;                      // how raggedly its stream from DRAM ends, which is little for a short one
+  double throttling;                    // how much of the power limit it feels, which is little for a short product
 
   // An empty size is priced as 1.
   Product(const Rates& card, const OperandTypes& o, const Shape& shape)
@@ -70,13 +72,15 @@ struct Product {
     out_alignment_bytes = alignment_bytes(n, 8 * o.out_bytes);
 
     const double cache_bytes = max(card.l2_bytes, card.llc_bytes);
-    kept_bytes = x_bytes * max(1 - x_bytes / (card.x_kept_share * cache_bytes), 0) +
-                 out_bytes * max(1 - out_bytes / (card.out_kept_share * cache_bytes), 0);
-    const double length = square((x_bytes + w_bytes + out_bytes - kept_bytes) * card.dram_byte_us);
+    kept_x_bytes = x_bytes * max(1 - x_bytes / (card.x_kept_share * cache_bytes), 0);
+    kept_out_bytes = out_bytes * max(1 - out_bytes / (card.out_kept_share * cache_bytes), 0);
+    const double length = square((x_bytes + w_bytes + out_bytes - kept_x_bytes - kept_out_bytes) * card.dram_byte_us);
     bunching = length / (length + square(card.bunching_onset_us));
     const double peak_us = 2 * matrices * m * n * k / o.peak_flops_per_us;
     throttling = peak_us / (peak_us + card.throttle_onset_us);
   }
+
+  bool is_aligned() const { return min(x_alignment_bytes, w_alignment_bytes) == LINE_BYTES; }
 
  private:
   // An input that has to be copied is given whole lines.

@@ -1,38 +1,39 @@
 // These are the records that the model takes and gives. Each is a list of doubles, which Python fills by name.
 #pragma once
 
+// clang-format off
 // A card's datasheet, as in hardware/gpu.py, and its rates, which hardware/constants.toml explains.
 #define KIRIGEMM_CARD(X) \
   X(clock_mhz) X(dram_gb_per_s) X(power_limit_w) X(chiplets) X(l2_bytes) X(l2_gb_per_s) X(llc_bytes) X(llc_gb_per_s) \
-  X(matrix_units) X(smem_bytes_per_cycle) X(clock_share) X(dram_share) X(l2_share) X(gpcs) X(load_latency_us) \
-  X(launch_us) X(dispatch_us) X(dependent_launch_us) X(load_bytes_per_cycle) X(store_bytes_per_cycle) \
-  X(sm_spare_byte_cost) X(split_sector_store_cost) X(smem_write_share) X(spill_cycles) X(fill_steps) \
-  X(request_cycles) X(load_issue_cycles) X(own_spare_byte_cost) X(fill_load_share) X(reissue_steps) \
-  X(late_load_cost) X(late_dram_share) X(queue_share) X(tile_busy_share) X(tail_packing) X(hot_line_cycles) \
-  X(hot_spread_rows) X(first_fill_share) X(pipeline_dram_share) X(pipeline_gap_cycles) X(round_cycles) \
-  X(deferred_round_cycles) X(prompt_round_cycles) X(buffer_wait_cycles) X(turn_cycles) X(multicast_cycles) \
-  X(multicast_share) X(gather_cycles) X(gather_cta_cycles) X(gather_bytes_per_cycle) X(gather_cost_per_cta) \
-  X(cache_share) X(x_kept_share) X(out_kept_share) X(repeat_share) X(miss_share) X(lone_closeness) \
-  X(multicast_closeness) X(split_closeness) X(l2_spare_byte_cost) X(x_split_sector_cost) X(w_split_sector_cost) \
-  X(l2_store_cost) X(later_wave_share) X(gpc_contention) X(least_unevenness) X(unevenness_per_late_share) \
-  X(crowding) X(shared_sm_crowding) X(crowded_launch_us) X(shared_sm_cost) X(doubling_start_cost) X(prefetch_us) \
-  X(crowded_prefetch_us) X(prefetch_share) X(uneven_dram_cost) X(uneven_cluster_dram_cost) \
-  X(packed_cluster_dram_cost) X(doubling_dram_cost) X(half_grid_dram_cost) X(lone_dram_cost) X(bunching_onset_us) \
-  X(cover_share) X(multicast_issue_share) X(empty_step_share) X(summing_us) X(slice_us) X(workspace_byte_cost) \
-  X(plain_dram_cost) X(pj_per_flop) X(l2_pj_per_byte) X(throttle_onset_us)
+  X(matrix_units) X(smem_bytes_per_cycle) X(clock_share) X(dram_share) X(gpcs) X(load_latency_us) X(launch_us) \
+  X(dependent_launch_us) X(load_bytes_per_cycle) X(cold_bytes_per_cycle) X(store_bytes_per_cycle) \
+  X(padding_store_share) X(split_sector_store_cost) X(spill_cycles) X(smem_filling_warps) X(cover_share) \
+  X(uncached_instruction_cycles) X(fill_steps) X(request_cycles) X(line_cycles) X(barrier_cycles) X(smem_write_share) \
+  X(reissue_steps) X(late_load_cost) X(late_dram_share) X(tile_busy_share) X(tma_line_cycles) X(tma_queue_share) \
+  X(barrier_instructions) X(group_search_cycles) X(first_fill_share) X(pipeline_dram_share) X(pipeline_gap_cycles) \
+  X(round_cycles) X(deferred_round_cycles) X(prompt_round_cycles) X(buffer_wait_cycles) X(store_stall_share) \
+  X(turn_cycles) X(turn_output_cycles) X(multicast_cycles) X(multicast_share) X(multicast_bank_share) X(gather_cycles) \
+  X(gather_cta_cycles) X(gather_bytes_per_cycle) X(gather_cost_per_cta) X(summing_us) X(slice_us) \
+  X(summed_bytes_per_cycle) X(l2_share) X(lone_closeness) X(multicast_closeness) X(split_closeness) X(l2_store_cost) \
+  X(later_wave_share) X(gpc_contention) X(l2_bank_share) X(spare_byte_cost) X(split_sector_cost) X(hot_line_cycles) \
+  X(first_line_cycles) X(hot_spare_cost) X(hot_spread_bytes) X(cache_share) X(x_kept_share) X(out_kept_share) \
+  X(reread_share) X(page_bytes) X(row_dram_cost) X(split_dram_cost) X(crowding) X(shared_sm_crowding) \
+  X(crowded_launch_us) X(shared_sm_cost) X(doubling_start_cost) X(prefetch_us) X(crowded_prefetch_us) \
+  X(prefetch_share) X(uneven_dram_cost) X(uneven_cluster_dram_cost) X(packed_cluster_dram_cost) X(doubling_dram_cost) \
+  X(half_grid_dram_cost) X(lone_dram_cost) X(bunching_onset_us) X(pj_per_flop) X(l2_pj_per_byte) X(throttle_onset_us)
 
 // What each multiply loop costs beyond its counts, which hardware/constants.toml also explains.
 #define KIRIGEMM_OVERHEADS(X) X(step_cycles) X(tile_cycles) X(instruction_cycles) X(issue_share) X(turnaround_cycles)
 
 // One kernel's work, which kernels/counts.py explains.
 #define KIRIGEMM_COUNTS(X) \
-  X(loop) X(tile_m) X(tile_n) X(step_k) X(warps) X(places) X(ctas_per_sm) X(stages) X(held_stages) \
-  X(multiply_cycles) X(operand_bytes) X(x_run_bytes) X(w_run_bytes) X(energy_share) X(instructions) X(waited_share) \
-  X(load_requests) X(scattered_lines) X(conflict_bytes) X(late_loads) X(spilled_registers) X(repeats_rows) \
-  X(deferred_rounds) X(prompt_rounds) X(buffer_waits) X(turns_output) X(exchanged_bytes) X(split_k) X(reduction) \
-  X(cluster_ctas) X(cluster_m) X(cluster_n) X(is_persistent) X(is_dependent) X(group_m) X(rasters_m) \
+  X(loop) X(tile_m) X(tile_n) X(step_k) X(warps) X(places) X(ctas_per_sm) X(stages) X(held_stages) X(multiply_cycles) \
+  X(operand_bytes) X(x_run_bytes) X(w_run_bytes) X(energy_share) X(instructions) X(uncached_instructions) \
+  X(waited_share) X(load_requests) X(scattered_lines) X(conflict_bytes) X(late_loads) X(spilled_registers) \
+  X(repeats_rows) X(deferred_rounds) X(prompt_rounds) X(buffer_waits) X(turns_output) X(exchanged_bytes) X(split_k) \
+  X(reduction) X(cluster_ctas) X(cluster_m) X(cluster_n) X(is_persistent) X(is_dependent) X(group_m) X(rasters_m) \
   X(chiplet_order) X(least_m) X(least_n) X(least_k) X(least_units) X(most_units) X(outgrown_m) X(outgrown_n) \
-  X(outgrown_units)
+  X(outgrown_units) X(needs_misalignment)
 
 // What all the kernels of a menu have in common, which model/pricing.py explains.
 #define KIRIGEMM_OPERAND_TYPES(X) \
@@ -44,6 +45,7 @@
 #define KIRIGEMM_SIDE_BY_SIDE(X) \
   X(multiply_us) X(smem_us) X(load_us) X(instruction_us) X(wait_us) X(between_tiles_us) X(l2_us) X(llc_us) X(dram_us) \
   X(power_us)
+// clang-format on
 
 #define KIRIGEMM_MEMBER(name) double name;
 

@@ -14,6 +14,7 @@ from kirigemm.calibration import fit, public_timings, samples, score
 from kirigemm.hardware.constants import DEFAULTS
 
 _PRIOR_WEIGHT = 0.2  # thousands of problems would swamp less, and other cards borrow these constants
+_ENERGIES = ("pj_per_flop", "l2_pj_per_byte")  # which a sweep would trade against other terms
 
 app = typer.Typer(add_completion=False, help="Refit the model's constants, and print them.")
 
@@ -28,7 +29,8 @@ def sweeps(
     by_path = {path: _samples(path) for path in paths}
     timed = [sample for each in by_path.values() for sample in each]
     present = timed[0].menu.gpu.constants
-    start = {name: value for name, value in present.items() if any(fnmatch(name, each) for each in only or ["*"])}
+    names = [name for name in present if any(fnmatch(name, each) for each in only or ["*"])]
+    start = {name: present[name] for name in names if only or name not in _ENERGIES}
     constants = fit.fit(fit.Objective(timed), start, rounds, _PRIOR_WEIGHT)
     for path, each in by_path.items():
         print(f"# {path.name}: {len(each)} problems, {samples.quality(each, constants)}")

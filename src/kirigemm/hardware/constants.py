@@ -7,5 +7,7 @@ from pathlib import Path
 PATH = Path(__file__).with_suffix(".toml")
 DEFAULTS: dict[str, float] = tomllib.loads(PATH.read_text(encoding="utf-8"))["constants"]
 DIVISORS = [
-    name for name in DEFAULTS if re.search(r"(_per_cycle|gpcs|onset_us|(clock|dram|l2|cache|kept)_share)$", name)
+    name
+    for name in DEFAULTS
+    if re.search(r"(_per_cycle|gpcs|onset_us|(clock|dram|l2|l2_bank|cache|kept)_share)$", name)
 ]

@@ -13,6 +13,7 @@ from kirigemm.hardware.constants import DEFAULTS
 TABLES = ("tiled", "constants")  # on sm_90 the second prevails, and no other card read it
 
 _CLOCK_MHZ = 1980  # the H200's, with which the second table's own clock scaled
+_ABSOLUTE = ("dram_share", "pj_per_flop")  # which public timings set on other cards, and which keep their values there
 
 
 class _Old(NamedTuple):
@@ -25,17 +26,13 @@ _OLD = {
         "launch_us": _Old(1.2, "launch_us"),
         "dram_share": _Old(0.95, "dram_share"),
         "l2_share": _Old(3.58, "l2_share"),
-        "queue_share": _Old(0.178, "queue_share"),
         "cache_share": _Old(0.307, "cache_share"),
         "hot_rows": _Old(51.0, "hot_line_cycles"),
-        "dispatch_us": _Old(0.00303, "dispatch_us"),
         "pj_per_flop": _Old(0.215, "pj_per_flop"),
-        "tail_packing": _Old(0.42, "tail_packing"),
         "tensor_share": _Old(1.0, "clock_share"),
         "operand_stall_share": _Old(0.499, "warp_issue_share thread_issue_share"),
         "load_latency_us": _Old(0.476, "load_latency_us"),
         "load_bytes_per_cycle": _Old(74.4, "load_bytes_per_cycle"),
-        "part_line_cost": _Old(0.546, "own_spare_byte_cost"),
         "request_cycles": _Old(2.5, "request_cycles"),
         "issue_cycles": _Old(6.62, "warp_instruction_cycles thread_instruction_cycles"),
         "barrier_cycles": _Old(136.0, "warp_step_cycles thread_step_cycles"),
@@ -54,8 +51,6 @@ _OLD = {
         "round_us": _Old(0.1982, "round_cycles"),
         "gpc_gb_per_s": _Old(2073.0, "l2_share"),
         "gpc_contention": _Old(0.3267, "gpc_contention"),
-        "repeat_share": _Old(0.3135, "repeat_share"),
-        "miss_share": _Old(0.2081, "miss_share"),
         "later_wave_share": _Old(0.5986, "later_wave_share"),
         "store_cost": _Old(2.534, "l2_store_cost"),
         "crowding": _Old(0.8345, "crowding"),
@@ -74,9 +69,10 @@ _GONE = """
     prompt_round_stall_us buffer_wait_us unaligned_ps_per_output direct_ps_per_output swapped_direct_ps_per_output
     cycles_per_promoted_register promotion_stall_share repeat_share_per_doubling neighbour_coalescing
     out_of_step_bytes_per_cycle split_sector_load_cost split_sector_store_cost crowded_dram_cost half_grid_dram_cost
-    sparse_grid_dram_cost doubling_share doubling_dram_cost packed_cluster_dram_cost bunching_onset_us write_back_share
-    sparse_pj_per_flop fp8_energy int8_energy tf32_energy shared_sm_cost store_ps_per_output unswapped_store_us
-    reduce_us_per_cta reduce_ps_per_output reduce_cost_per_cta split_wave_us
+    sparse_grid_dram_cost doubling_share doubling_dram_cost packed_cluster_dram_cost bunching_onset_us
+    write_back_share sparse_pj_per_flop fp8_energy int8_energy tf32_energy shared_sm_cost store_ps_per_output
+    unswapped_store_us reduce_us_per_cta reduce_ps_per_output reduce_cost_per_cta split_wave_us queue_share
+    dispatch_us tail_packing part_line_cost repeat_share miss_share
 """.split()  # noqa: SIM905
 
 
@@ -92,6 +88,8 @@ def migrated(fields: Mapping[str, Any], arch: str, clock_mhz: float) -> dict[str
             if name in _OLD[table] and (table == "tiled" or arch == "sm_90"):
                 old = _OLD[table][name]
                 scale = value / old.default * (_CLOCK_MHZ / clock_mhz if name == "clock_mhz" else 1)
+                if table == "tiled" and name in _ABSOLUTE and arch != "sm_90":
+                    scale = value / DEFAULTS[name]
                 constants |= {successor: DEFAULTS[successor] * scale for successor in old.successors.split()}
                 origins["constants"] = f"{old_origins[table]}; migrated from version 1"
     others = {name: value for name, value in fields.items() if name not in TABLES}

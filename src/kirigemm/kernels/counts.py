@@ -52,6 +52,7 @@ class Counts(NamedTuple):
     w_run_bytes: float
     energy_share: float  # of a multiply-add, beside a dense one in 16 bits
     instructions: float = 0  # that each warp issues beside its multiplies
+    uncached_instructions: float = 0  # of each warp, in a loop that is too long for the instruction cache
     waited_share: float = 0  # of the multiplies, the part during which a warp can do nothing else
     load_requests: float = 0  # that the warps make together; 0 with TMA
     scattered_lines: float = 0  # that they look up, beyond those that their bytes fill
@@ -88,6 +89,7 @@ class Counts(NamedTuple):
     outgrown_m: int = 0  # past all three of these, a larger tile is better
     outgrown_n: int = 0
     outgrown_units: float = math.inf
+    needs_misalignment: bool = False  # some input's rows must not start on cache lines
 
 
 def energy_share(kind: Kind) -> float:
@@ -100,7 +102,8 @@ REJECTIONS = (
     None,
     "a smaller tile or cluster covers as much of the output",
     "k is too short to give each CTA of the split two stages",
-    "so large a tile leaves most of the card idle",
+    "so large a tile or cluster leaves most of the card idle",
     "the tiles fill the card without so deep a split",
     "a larger tile fills the card and loads less",
+    "rows that start on cache lines need no multicast so wide",
 )

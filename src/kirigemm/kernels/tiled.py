@@ -45,6 +45,7 @@ class Tiled(NamedTuple):
     instructions: float = 0  # other than multiplies and loads from memory
     conflict_bytes: float = 0  # what bank conflicts add to the writes to shared memory
     scattered_lines: float = 0  # that loads look up, beyond those that their bytes fill
+    uncached_instructions: float = 0  # of each warp, in a loop that is too long for the instruction cache
     is_library: bool = False  # it stands for a vendor's kernel
     uses_tma: bool = False  # another warp loads and stores, and the CTAs are persistent
     in_fp32: bool = False  # narrower elements are widened, and multiplied at the rate of fp32

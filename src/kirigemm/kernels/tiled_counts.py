@@ -72,6 +72,7 @@ def counts(kernel: Tiled, kind: Kind, gpu: Gpu) -> Counts:
         w_run_bytes=w_bytes / (1 if kind.w_is_blocked else kernel.block_n if kind.w_is_k_major else kernel.block_k),
         energy_share=energy_share(kind),
         instructions=((kernel.instructions or reads) + _scalings(kernel, kind, gpu)) / kernel.warps,
+        uncached_instructions=kernel.uncached_instructions,
         waited_share=kernel.multiplier != "warpgroup" or kernel.waits_for_multiplies,
         load_requests=load_requests,
         late_loads=kernel.late_loads or kernel.stages == 1,
@@ -150,9 +151,14 @@ def _instruction(kernel: Tiled, kind: Kind, gpu: Gpu) -> tuple[int, int, int]:
     return (n, m, k) if kind.sparse else (m, n, k)  # only an instruction's first operand can be sparse
 
 
-def _scalings(kernel: Tiled, kind: Kind, gpu: Gpu) -> float:
-    """Scaling a block's sums takes a multiply-add for each, unless the tensor cores do it or the weight is widened."""
+def scales_sums(kind: Kind, gpu: Gpu) -> bool:
+    """Says whether the warps scale each block's sums: not if the tensor cores do it, or the weight is widened."""
     in_hardware = kind.scale_block <= _HARDWARE_SCALE_BLOCK and gpu.flops_per_cycle(dtypes.E2M1)
-    if not kind.scale_block or kind.x.bits > 8 or in_hardware:
+    return kind.scale_block > 0 and kind.x.bits <= 8 and not in_hardware
+
+
+def _scalings(kernel: Tiled, kind: Kind, gpu: Gpu) -> float:
+    """Counts the multiply-adds that scale a step's sums."""
+    if not scales_sums(kind, gpu):
         return 0.0
     return kernel.block_m * kernel.block_n * kernel.block_k / kind.scale_block / gpu.warp_size

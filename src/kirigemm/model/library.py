@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from kirigemm.hardware import Gpu
 from kirigemm.kernels.tiled import Multiplier, Tiled
-from kirigemm.kernels.tiled_counts import LINE_BYTES, flops_per_cycle
+from kirigemm.kernels.tiled_counts import LINE_BYTES, flops_per_cycle, scales_sums
 from kirigemm.model.choice import Choice
 from kirigemm.model.menu import Menu
 from kirigemm.model.pricing import OperandTypes, copy_us
@@ -16,6 +16,7 @@ _SIDES = (16, 32, 64, 96, 128, 192, 256)
 _SPLITS = (1, 2, 4, 8, 16)
 _MAX_STAGES = {False: 4, True: 12}  # without TMA, and with it
 _BLACKWELL_ROWS = 128
+_MOST_SCALED_OUTPUTS = 128 * 128  # of a tile whose warps hold a block's sums, the scaled ones and their operands
 _CAST_COLUMNS = 1024  # of a row, for each round trip of the kernel that quantises it
 _OTHER_REGISTERS = 64  # of a thread, for all but its sums
 
@@ -47,12 +48,18 @@ def _typical_kernels(kind: Kind, gpu: Gpu, limits: Limits) -> Iterator[Tiled]:
     multipliers: tuple[Multiplier, ...] = ("warpgroup", "warp", "thread")
     multiplier = next(each for each in multipliers if flops_per_cycle(gpu, kind, each))
     for rows, columns, lines in itertools.product(_SIDES, _SIDES, (1, 2)):
+        if multiplier == "warp" and scales_sums(kind, gpu) and rows * columns > _MOST_SCALED_OUTPUTS:
+            continue
         block_k = lines * LINE_BYTES * 8 // (8 if kind.x.bits == 6 else kind.x.bits)
         stage_bytes = round(block_k * (rows * kind.x_bits + columns * kind.w_bits) / 8)
-        stages = max(min(gpu.smem_per_cta_bytes // stage_bytes, _MAX_STAGES[multiplier == "warpgroup"]), 1)
+        buffers = max(min(gpu.smem_per_cta_bytes // stage_bytes, _MAX_STAGES[multiplier == "warpgroup"]), 1)
+        if gpu.vendor == "amd":  # whose loads pass through registers, so that more buffers gain little
+            buffers = min(buffers, 2)
+        # Operands that are multiplied from registers have one more stage there.
+        stages = buffers if multiplier == "warpgroup" else min(buffers + 1, _MAX_STAGES[False])
         warps = 4 if rows * columns <= 128 * 128 else 8
         registers = rows * columns * max(kind.x.bits // 32, 1) // (warps * gpu.warp_size) + _OTHER_REGISTERS
-        kernel = Tiled(rows, columns, block_k, warps, stages, stages * stage_bytes, registers, multiplier)
+        kernel = Tiled(rows, columns, block_k, warps, stages, buffers * stage_bytes, registers, multiplier)
         kernel = kernel._replace(is_library=True, group_m=0, chiplet_order=True, max_ctas=limits.sm_budget or 0)
         if multiplier == "warpgroup":
             kernel = _with_tma(kernel, kind, gpu)

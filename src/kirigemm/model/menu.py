@@ -78,8 +78,10 @@ class Menu:
 
     def best(self, problem: Problem, rival: Choice | None = None) -> Choice:
         """Gives the quickest entry, or the rival if no entry beats that."""
-        groups = problem.groups and problem.weights
-        pick = self.native.best(problem.m, problem.n, problem.k, problem.batch, groups)
+        m, n, k, groups = problem.m, problem.n, problem.k, problem.groups and problem.weights
+        if rival and not self.native.might_beat(m, n, k, problem.batch, groups, rival.latency_us):
+            return rival
+        pick = self.native.best(m, n, k, problem.batch, groups)
         return rival if rival and pick.kernel >= 0 and rival.latency_us <= pick.latency_us else self._choice(pick)
 
     def ranked(self, problem: Problem, most: int = ALL) -> list[Choice]:

@@ -114,14 +114,22 @@ class Candidate:
         # No smaller tile covers as much, under half of a large tile is padding, and each sharer has a tile.
         least_m = max(smaller.m, tile_m // 2 * (tile_m >= 128), tile_m * (self.sharers.w - 1))
         least_n = max(smaller.n, tile_n // 2 * (tile_n >= 256), tile_n * (self.sharers.x - 1))
+        is_shared, is_grouped = self.multicast != "none", self.spec.tile.kind.grouped
+        if not self.swap and (is_shared or tile_n > 96):  # so few rows do better as wgmma's B
+            least_m = max(least_m, 16)
+        # A large tile, or a multicast, pays only on a busy card. A wide one pays only where rows straddle cache lines.
+        area, is_wide = tile_m * tile_n, is_shared and self.cluster > 2 and not is_grouped
+        least_fill = max(0.25 * (area > 128 * 64), 0.2 * is_shared)
+        if area > 128 * 64 and not (is_grouped or is_budgeted):
+            least_fill = max(least_fill, 0.6 if area > 128 * 128 else 0.45)
         bounds: dict[str, Any] = {"least_m": least_m + 1, "least_n": least_n + 1}
-        if tile_m * tile_n > 128 * 64:
-            bounds["least_units"] = sm_count / (4 * self.cluster)
+        bounds |= {"least_units": least_fill * places, "needs_misalignment": is_wide}
         if self.workspace:
             bounds["least_k"] = max(_LEAST_SLICED_STEPS * self.spec.format.step_k, _LEAST_SLICED_K)
         if self.split_k > 1:  # which is for when there are too few tiles, and gives each CTA two stages
             bounds["least_k"] = self.spec.format.step_k * (2 * self.split_k - 1) + 1
-            bounds["most_units"] = places * self.ctas_per_sm * (2 if self.split_k == 2 and not is_budgeted else 1)
+            waves = 2 if self.split_k == 2 and is_grouped and not is_budgeted else 1
+            bounds["most_units"] = waves * places * self.ctas_per_sm
         if tile_m < 64:
             bounds |= {"outgrown_m": 2 * tile_m * self.sharers.w, "outgrown_units": 2 * places}
         elif tile_n < 64:

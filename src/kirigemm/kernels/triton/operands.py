@@ -12,6 +12,8 @@ VECTOR_BYTES = 16
 
 _LANES = 32
 _WAVEFRONT_BYTES = 128
+_BANK_BYTES = 4
+_SECTOR_BYTES = 32
 _SWIZZLE_ROWS = 8  # after which a column of a swizzled tile is in the same bank again
 
 
@@ -62,6 +64,8 @@ class StagedTile(NamedTuple):
         """Counts what writing the tile costs shared memory beyond its size."""
         if self.is_scattered:
             ways = 1 if self.is_turned else max(min(self.depth, _LANES) / _SWIZZLE_ROWS, 1)
+        elif self.is_turned and self.is_pipelined:
+            ways = _LANES * self.vector * self.bits / 8 / _SECTOR_BYTES  # such a copy writes sector by sector
         elif self.is_turned:
             ways = max(min(self.rows / self.vector, _LANES) / max(_SWIZZLE_ROWS / self.vector, 1), 1)
         else:
@@ -100,5 +104,8 @@ def thread_reads(x: StagedTile, w: StagedTile, warps: int) -> Reads:
         count = warps * max(operand.rows // sharers, side) * operand.depth * operand.bits / 8 / width_bytes
         apart_bytes = side * operand.bits / 8 * (operand.depth if operand.is_k_major else 1)  # from lane to lane
         instructions += count
-        wavefronts += count * max(lanes * min(apart_bytes / _WAVEFRONT_BYTES, 1), width_bytes / 8, 1)
+        # A wide read takes a phase for each run of lanes. Two merge if their lanes want the same words, as with x.
+        phases, bank_share = width_bytes / _BANK_BYTES, min(apart_bytes / _WAVEFRONT_BYTES, 1)
+        ways = max(min(lanes, _LANES / phases) * bank_share, 1)
+        wavefronts += count * (phases * ways if operand is w else max(lanes * bank_share, phases / 2, 1))
     return Reads(instructions, wavefronts * _WAVEFRONT_BYTES)

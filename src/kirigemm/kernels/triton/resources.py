@@ -20,6 +20,7 @@ from kirigemm.problem import Kind
 
 DIVISOR = 16  # Triton compiles a kernel apart for integer arguments that are multiples of this
 _LEAST_PIPELINED_BYTES = 4  # a narrower load is not issued ahead
+_CACHED_INSTRUCTIONS = 2048  # an SM's 32 KiB hold so many, and a longer loop misses on every one
 _TENSOR_MEMORY_COLUMNS = 512  # Blackwell's, of 128 sums each
 
 
@@ -96,13 +97,13 @@ def tiled(
     w = operand(config.block_n, kind.w.bits, kind.w_is_k_major, alignment.w)
     # Columns taken modulo an n that is no multiple of 16 are not known to be neighbours.
     w = w._replace(is_scattered=is_nvidia and not (alignment.w or kind.w_is_k_major or masks_edges))
-    pipelined, late = x.is_pipelined or w.is_pipelined, not (x.is_pipelined and w.is_pipelined)
+    late = not (x.is_pipelined and w.is_pipelined)
     kernel = Tiled(
         config.block_m,
         config.block_n,
         config.block_k,
         config.num_warps,
-        stages=config.num_stages if pipelined else 1,
+        stages=1 if late else config.num_stages,
         smem_bytes=max(
             _loop_smem_bytes(config, gpu, multiplier, x, w), _store_smem_bytes(config, kind, gpu, multiplier)
         ),
@@ -129,11 +130,15 @@ def tiled(
         work = multiplies(kernel, kind, gpu)
         pairs = ((x, work.x_elements), (w, work.w_elements))
         read = [reads(each, multiplier, count, kind.x in dtypes.FP8) for each, count in pairs]
+    instructions = sum(each.instructions for each in read) + x.stores + w.stores
+    multiply_adds = config.block_m * config.block_n * config.block_k / gpu.warp_size * (multiplier == "thread")
+    unrolled = (instructions + multiply_adds) / config.num_warps
     return kernel._replace(
         read_bytes=sum(each.size_bytes for each in read),
         conflict_bytes=x.conflict_bytes + w.conflict_bytes,
         scattered_lines=x.scattered_lines + w.scattered_lines,
-        instructions=sum(each.instructions for each in read) + x.stores + w.stores,
+        instructions=instructions,
+        uncached_instructions=unrolled * (unrolled > _CACHED_INSTRUCTIONS),
     )
 
 
@@ -234,18 +239,17 @@ def _registers(
     warps_m = warps_m or 1 << config.num_warps.bit_length() // 2
     rows, columns = max(config.block_m / warps_m, 16), max(config.block_n * warps_m / config.num_warps, 8)
     loads = sum(each.size_bytes / each.load_bytes for each in operands) / threads
-    addresses = 1.3 * (loads + min(loads, 32))  # past some number, ptxas works them out again rather than keep them
-    staged = sum(each.size_bytes for each in operands if not each.is_pipelined) / (4 * threads)
-    step_bytes = config.block_k * kind.x.bits / 8
+    sums, step_bytes = rows * columns / gpu.warp_size, config.block_k * kind.x.bits / 8
     fragments = (rows + columns) / (4 * gpu.warp_size)  # for each byte along k
-    kept = 20 + rows * columns / gpu.warp_size + addresses
     if gpu.vendor == "nvidia":
-        # Loads that are waited for are all issued first, each into a register of its own however narrow it is.
-        kept += max(
-            sum(each.size_bytes / each.load_bytes for each in operands if not each.is_pipelined) / threads - 32, 0
-        )
-        wanted = kept + 0.6 * staged + 0.7 * fragments * min(step_bytes, 64) * (multiplier != "warpgroup")
-        return round(0.95 * wanted)  # ptxas gives up a few registers where that fits another CTA
+        # An address takes two registers, but scattered loads have most of theirs in common.
+        addresses = sum(each.loads * (0.6 if each.is_scattered else 2.1) for each in operands) / config.num_warps
+        # With no load ahead, all are issued before the barrier, each into a register however narrow it is.
+        staged = sum(max(each.size_bytes / 4, each.loads * gpu.warp_size) for each in operands) / threads
+        staged *= not any(each.is_pipelined for each in operands)
+        read = {"thread": 10 + 1.1 * min(sums, 64), "warp": 0.35 * fragments * min(step_bytes, 128), "warpgroup": 0}
+        return round(22 + sums + addresses + 0.5 * staged + read[multiplier])
+    kept = 20 + sums + 1.3 * (loads + min(loads, 32))  # past some number, addresses are worked out again
     # A whole step's operands are read before its first multiply, or half of them if that avoids a spill.
     kept += 2 * min(loads, 32) * (config.num_stages > 2)
     held, limit = 1.1 * fragments * step_bytes, min(gpu.registers_per_thread, gpu.registers_per_sm // threads)
