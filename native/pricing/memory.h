@@ -47,7 +47,7 @@ struct Loads {
 struct Placement {
   double fill = 0;          // the share of the card's places that a dependent grid takes
   bool is_crowded = false;  // two such grids do not fit
-  double unevenness = 0;    // how much more than its share the fullest GPC gets
+  double unevenness = 0;    // the idle places for each full one, with which the fullest GPC's share grows
   double doubling = 0;      // how likely a CTA that could have an SM to itself is to share one
 
   Placement(const Counts& c, const Grid& g) {

@@ -81,6 +81,20 @@ inline double price_sm(const Counts& c, const Rates& card, const Product& p, con
   return tiles > g.waves ? norm4(alone_us, busy_us) : alone_us;
 }
 
+// Prices what holds up TMA. Where slices follow whole waves, an edge tile cannot move back inside the matrix, and its
+// rows past the edge are filled with zeros slowly.
+inline double tma_queue_us(const Counts& c, const Rates& card, const Product& p, const Grid& g, double load_us) {
+  if (!c.is_dependent) return 0;
+  const auto past_edge = [](double size, double covered, double tile) {
+    return (size > tile) * min(covered - size, tile);
+  };
+  const double row_bytes = g.split_share == 1 ? 0
+                                              : past_edge(p.m, g.units_m * g.unit_m, c.tile_m) * p.operands.x_bytes +
+                                                    past_edge(p.n, g.units_n * g.unit_n, c.tile_n) * p.operands.w_bytes;
+  const double lines = g.waves * g.steps * c.step_k * row_bytes / LINE_BYTES;
+  return card.tma_queue_share * load_us + lines * card.edge_line_cycles * card.cycle_us;
+}
+
 // Gives the time in which the power limit supplies the energy of the multiplies and loads.
 inline double power_us(const Counts& c, const Rates& card, const Product& p, const Grid& g) {
   const double flops = 2 * g.units * c.cluster_ctas * g.depth * min(c.tile_m, p.m) * min(c.tile_n, p.n) * c.step_k;
@@ -101,8 +115,7 @@ inline Terms price(const Counts& c, const Rates& card, const Product& p, const G
   const double sm_us = price_sm(c, card, p, g, at, step, ends, t);
   t.power_us = power_us(c, card, p, g);
 
-  t.loop_us =
-      norm4(sm_us, t.l2_us, t.llc_us, t.dram_us, t.power_us) + c.is_dependent * card.tma_queue_share * t.load_us;
+  t.loop_us = norm4(sm_us, t.l2_us, t.llc_us, t.dram_us, t.power_us) + tma_queue_us(c, card, p, g, t.load_us);
   t.prologue_us = launch_us(c, card, at) + banks.first_us +
                   ends.start * (1 + card.doubling_start_cost * at.doubling) * card.cycle_us;
   t.epilogue_us = ends.store * card.cycle_us;

@@ -58,6 +58,18 @@ def test_groups_cost_the_weights_that_get_rows(name):
     assert list(many.latencies_us) == [time_us(m, groups=128) for m in (0, 8, 999)]
 
 
+def test_passing_over_the_expansion_by_its_floors_never_changes_the_route():
+    fields = {"w_dtype": "int8", "scale_block": 32, "zero_points": True}
+    problems = [kg.Problem(round(1.15**power), 8192, 8192, **fields) for power in range(80)]
+    picks = [kg.select(problem, "h200") for problem in problems]
+    assert picks == [kg.rank(problem, "h200", top=2)[0] for problem in problems]
+    assert {pick.expands for pick in picks} == {False, True}
+
+
+def test_a_tile_as_tall_as_the_mean_group_pays_for_the_groups_that_chance_makes_taller():
+    assert kg.select(kg.Problem(8 * 256, 4096, 14336, groups=8, **INT4), "h200").config.tile_m not in (128, 256)
+
+
 def test_a_pick_for_an_epilogue_fits_beside_its_tables():
     kind, fusion = kg.Problem(1, 1, 1).kind, Fusion(True, True, kg.Problem(1, 1, 1).kind.out)
     problems = [kg.Problem(m, 8192, 8192) for m in (16, 100, 8192)]

@@ -51,6 +51,23 @@ def test_passing_over_kernels_by_their_floors_never_changes_the_pick(name):
         assert kg.select(problem, name) == kg.rank(problem, name, top=2)[0], problem
 
 
+@pytest.mark.parametrize(("k", "widest"), [(4096, 2), (4104, 4)])
+def test_wide_multicasts_are_offered_only_for_rows_that_straddle_cache_lines(k, widest):
+    ranked = kg.rank(kg.Problem(2048, 2048, k), H200, top=None)
+    assert max(choice.config.cluster for choice in ranked if choice.config.multicast != "none") == widest
+
+
+def test_straddled_lines_cost_less_with_a_multicast():
+    def slowdown(multicast):
+        aligned_us, straddling_us = (
+            min(c.latency_us for c in kg.rank(kg.Problem(1024, 2048, k), H200, None) if c.config.multicast == multicast)
+            for k in (4096, 4104)
+        )
+        return straddling_us / aligned_us
+
+    assert slowdown("none") > 1.1 * slowdown("x")
+
+
 def test_ranking_leaves_out_only_what_is_rejected():
     for problem in awkward_problems(50):
         ranked = {identity(choice.config) for choice in kg.rank(problem, H200, top=None)}

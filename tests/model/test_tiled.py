@@ -76,6 +76,8 @@ def prices(gpu, shape=(8192, 8192, 8192), fields=None, **changes):
         ("a100", (128, 1024, 8192), {"warps": 1, "registers": 255}),
         ("a100", (4096, 4096, 4096), {"x_load_bytes": 2, "w_load_bytes": 2}),
         ("h200", (1, 16384, 4096), {"repeats_rows": True}),
+        ("h200", (128, 1024, 8192), {"uncached_instructions": 2100}),
+        ("h200", (4096, 4096, 4096), {"scattered_lines": 4096}),
         ("a100", (4096, 4096, 64), {"split_k": 4}),
         ("a100", (4096, 4096, 4096), {"max_ctas": 50}),
         ("l40s", (8192, 32768, 8192), {"group_m": 1}),
