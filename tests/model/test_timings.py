@@ -13,7 +13,7 @@ from kirigemm.calibration.routed import menu_of
 from kirigemm.errors import FormatError
 
 FOLDER = Path(__file__).parents[2] / "timings"
-FITTED = ("h200-fit", "h200-fit2", "h200-fit3", "h200-fit4", "h100-fit", "h100-fit2")
+FITTED = ("h200-fit", "h200-fit2", "h200-fit3", "h200-fit4", "h100-fit", "h100-fit2", "h100-fit3")
 TESTS = ("h200-test", "h100-test")
 
 
@@ -45,9 +45,11 @@ def test_picks_and_predictions_on_shapes_that_were_not_fitted(name, group, mean,
     gpu, problems = score.timed_gpu(committed(name)), committed(name).times_us
     result = score.score(committed(name), gpu, group)
     assert result.problems >= 200
-    # These sweeps lack the kernels that split k through the workspace, and no others.
-    picks = (menu_of(each, gpu).best(each).config for each in problems if score.group_of(each) == group)
-    assert result.untimed_picks == sum(pick.workspace for pick in picks)
+    # A sweep lacks only the candidates that joined the menu after it.
+    alike = [problem for problem in problems if score.group_of(problem) == group]
+    swept = {score.identity(config) for problem in alike for config in problems[problem]}
+    picks = (menu_of(problem, gpu).best(problem).config for problem in alike)
+    assert result.untimed_picks == sum(score.identity(pick) not in swept for pick in picks)
     assert result.mean_quality >= mean
     assert result.fifth_percentile_quality >= fifth_percentile
     assert result.median_error <= 0.08
