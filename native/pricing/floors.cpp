@@ -126,6 +126,7 @@ size_t Floors::evaluate(const std::vector<Block>& blocks, const Rates& card, con
   const float once_us = cold_x_us + w_us + (p.out_bytes - p.kept_out_bytes) * card.dram_byte_us;
   const float crowded_early_us = card.crowded_prefetch_us, uncrowded_early_us = card.prefetch_us;
   const float early_share = min(card.prefetch_share, 1), reread_share = card.reread_share;
+  const float plain_dram_cost = card.plain_dram_cost;
   const float gpcs = card.gpcs, contention = card.gpc_contention, later = card.later_wave_share;
   const float stores_us = card.l2_store_cost * p.out_bytes * card.l2_byte_us;
   const float hot_cycles = card.hot_line_cycles, first_cycles = card.first_line_cycles, spread = card.hot_spread_bytes;
@@ -168,7 +169,7 @@ size_t Floors::evaluate(const std::vector<Block>& blocks, const Rates& card, con
       const float stream_us = once_us + reread_us + w_us * b.w_waste[i];
       const float uncrowded_cost = b.doubling_dram_cost[i] * fill + b.uncrowded_dram_cost[i] * bunching;
       const float dram_cost = b.uneven_dram_cost[i] * unevenness + dependent * b.packed_dram_cost[i] +
-                              (dependent - crowded) * uncrowded_cost;
+                              (dependent - crowded) * uncrowded_cost + (1 - dependent) * plain_dram_cost;
       // Where more is read than this, more is fetched early too, but never more than the excess.
       const float early_us =
           lesser(crowded * crowded_early_us + (dependent - crowded) * uncrowded_early_us, stream_us * early_share);

@@ -197,7 +197,7 @@ inline double dram_us(const Counts& c, const Rates& card, const Product& p, cons
   const double moved_bytes =
       (read.x_bytes - p.kept_x_bytes) * (1 + x_waste) + read.w_bytes * (1 + w_waste) + p.out_bytes - p.kept_out_bytes;
   const double stream_us = moved_bytes * card.dram_byte_us;
-  if (!c.is_dependent) return stream_us;
+  if (!c.is_dependent) return stream_us * (1 + card.plain_dram_cost);
 
   // Unevenly filled GPCs draw on DRAM unevenly. A long stream ends raggedly enough for any next grid to bunch.
   const Landing landing(c, card);

@@ -20,7 +20,8 @@
   X(reread_share) X(page_bytes) X(row_dram_cost) X(split_dram_cost) X(crowding) X(shared_sm_crowding) \
   X(crowded_launch_us) X(shared_sm_cost) X(doubling_start_cost) X(prefetch_us) X(crowded_prefetch_us) \
   X(prefetch_share) X(uneven_dram_cost) X(uneven_cluster_dram_cost) X(packed_cluster_dram_cost) X(doubling_dram_cost) \
-  X(half_grid_dram_cost) X(lone_dram_cost) X(bunching_onset_us) X(pj_per_flop) X(l2_pj_per_byte) X(throttle_onset_us) X(edge_line_cycles)
+  X(half_grid_dram_cost) X(lone_dram_cost) X(bunching_onset_us) X(pj_per_flop) X(l2_pj_per_byte) X(throttle_onset_us) \
+  X(edge_line_cycles) X(plain_dram_cost)
 
 // What each multiply loop costs beyond its counts, which hardware/constants.toml also explains.
 #define KIRIGEMM_OVERHEADS(X) X(step_cycles) X(tile_cycles) X(instruction_cycles) X(issue_share) X(turnaround_cycles)

@@ -13,7 +13,8 @@ from kirigemm.hardware.constants import DEFAULTS
 TABLES = ("tiled", "constants")  # on sm_90 the second prevails, and no other card read it
 
 _CLOCK_MHZ = 1980  # the H200's, with which the second table's own clock scaled
-_ABSOLUTE = ("dram_share", "pj_per_flop")  # which public timings set on other cards, and which keep their values there
+# Off sm_90 public timings set these two, whose rates are kept. Each has the factor that gives the same rate today.
+_ABSOLUTE = {"dram_share": 1 + DEFAULTS["plain_dram_cost"], "pj_per_flop": 1.0}
 
 
 class _Old(NamedTuple):
@@ -89,7 +90,7 @@ def migrated(fields: Mapping[str, Any], arch: str, clock_mhz: float) -> dict[str
                 old = _OLD[table][name]
                 scale = value / old.default * (_CLOCK_MHZ / clock_mhz if name == "clock_mhz" else 1)
                 if table == "tiled" and name in _ABSOLUTE and arch != "sm_90":
-                    scale = value / DEFAULTS[name]
+                    scale = value * _ABSOLUTE[name] / DEFAULTS[name]
                 constants |= {successor: DEFAULTS[successor] * scale for successor in old.successors.split()}
                 origins["constants"] = f"{old_origins[table]}; migrated from version 1"
     others = {name: value for name, value in fields.items() if name not in TABLES}
