@@ -196,6 +196,7 @@ def test_true_fp32_reads_an_unswizzled_tile_slowly_along_k():
 
 def test_a_ragged_n_scatters_the_loads_of_a_row_major_b_only():
     def slowdown(layout):
-        return _time_us((128, 64, 32), (4096, 4097, 4096), layout=layout) / _time_us((128, 64, 32), layout=layout)
+        config = (128, 64, 32, 4, 3)  # whose steps take 3.2 times as long on an H100
+        return _time_us(config, (4096, 4097, 4096), layout=layout) / _time_us(config, layout=layout)
 
-    assert slowdown("nn") > 3 > 1.2 > slowdown("nt")
+    assert 4 > slowdown("nn") > 3 > 1.2 > slowdown("nt")

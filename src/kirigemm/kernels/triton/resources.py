@@ -241,16 +241,18 @@ def _registers(
     loads = sum(each.size_bytes / each.load_bytes for each in operands) / threads
     sums, step_bytes = rows * columns / gpu.warp_size, config.block_k * kind.x.bits / 8
     fragments = (rows + columns) / (4 * gpu.warp_size)  # for each byte along k
+    limit = min(gpu.registers_per_thread, gpu.registers_per_sm // threads)
     if gpu.vendor == "nvidia":
-        # An address takes two registers, but scattered loads have most of theirs in common.
-        addresses = sum(each.loads * (0.6 if each.is_scattered else 2.1) for each in operands) / config.num_warps
         # With no load ahead, all are issued before the barrier, each into a register however narrow it is.
         staged = sum(max(each.size_bytes / 4, each.loads * gpu.warp_size) for each in operands) / threads
         staged *= not any(each.is_pipelined for each in operands)
         read = {"thread": 10 + 1.1 * min(sums, 64), "warp": 0.35 * fragments * min(step_bytes, 128), "warpgroup": 0}
-        return round(22 + sums + addresses + 0.5 * staged + read[multiplier])
+        wanted = 22 + sums + 2.1 * loads + 0.5 * staged + read[multiplier]
+        # An address takes two registers. Rather than spill, ptxas works out those of scattered loads as it goes.
+        scattered = sum(each.loads for each in operands if each.is_scattered) / config.num_warps
+        return round(max(min(wanted - 0.5 * scattered, limit), wanted - 2.6 * scattered))
     kept = 20 + sums + 1.3 * (loads + min(loads, 32))  # past some number, addresses are worked out again
     # A whole step's operands are read before its first multiply, or half of them if that avoids a spill.
     kept += 2 * min(loads, 32) * (config.num_stages > 2)
-    held, limit = 1.1 * fragments * step_bytes, min(gpu.registers_per_thread, gpu.registers_per_sm // threads)
+    held = 1.1 * fragments * step_bytes
     return round(max(min(kept + held, limit), kept + held / 2))
