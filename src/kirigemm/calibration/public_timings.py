@@ -55,7 +55,7 @@ TABLES = {
         {"gfx": "gfx942", "cu_num": "304"},
         {"dtype": "e4m3fnuz", "scale_block": 128},
         held={"dram_share": 0.825, "x_kept_share": 0.001, "out_kept_share": 0.001, "pj_per_flop": 1.0},
-        freed=("reread_share", "pipeline_dram_share"),
+        freed=("reread_share", "pipeline_dram_share", "store_bytes_per_cycle"),
     ),
     "mi355x": PublicTable("mi355x", "aiter_gfx950_bf16_dsv4.csv", {"gfx": "gfx950"}, freed=("store_bytes_per_cycle",)),
     **{
