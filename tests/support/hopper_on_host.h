@@ -187,6 +187,8 @@ inline u32 f16_from_e4m3_pair(u16 bytes) {
     return pack_f16(emulator::decode(bytes % 256, 4, 3), emulator::decode(bytes / 256, 4, 3));
 }
 
+inline void quadruple_here(float& value) { value *= 4; }
+
 // Gives x * y + sign * z for each half, rounded once.
 template <bool IS_BF16> u32 fused_halves(u32 x, u32 y, u32 z, int sign) {
     constexpr int EXPONENT = IS_BF16 ? 8 : 5, FRACTION = 15 - EXPONENT;

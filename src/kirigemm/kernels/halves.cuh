@@ -1,6 +1,6 @@
 // This is the inline PTX that works on the bytes and halves of a word.
 //
-// No result is tied to an input's register. The copies which that needs make ptxas 13.5 serialise the multiplies.
+// No word is tied to an input's register. The copies which that needs make ptxas 13.5 serialise the multiplies.
 
 // Each nibble of `selector` picks one of the eight bytes.
 INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
@@ -29,6 +29,9 @@ INLINE u32 f16_from_e4m3_pair(u16 bytes) {
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
     return pair;
 }
+
+// The compiler may not move this into the epilogue, where the largest tiles then spill under NVRTC 12.8.
+INLINE void quadruple_here(float& value) { asm volatile("mul.rn.f32 %0, %0, 0f40800000;" : "+f"(value)); }
 
 // ---- These round to nearest even, and keep subnormals. With an explicit rounding, no two are ever fused.
 

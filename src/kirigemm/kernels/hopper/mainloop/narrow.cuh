@@ -138,7 +138,7 @@ struct Mainloop : Consumer {
         if constexpr (WARPGROUPS_K > 1) add_up_along_k(acc);
 #pragma unroll
         for (u32 i = 0; QUARTERS_SECOND_ROW && i < SLABS * TILE_B / 2; ++i)
-            if (i / 2 % 2) acc[i / (TILE_B / 2)][i % (TILE_B / 2)] *= 4;
+            if (i / 2 % 2) quadruple_here(acc[i / (TILE_B / 2)][i % (TILE_B / 2)]);
     }
 
     static INLINE void start_run(Accumulators& acc, const Chunk (&chunks)[SLABS], Addresses at, u32 b16, u32 first,
