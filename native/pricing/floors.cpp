@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <memory>
 #include <numeric>
 #include <tuple>
 
@@ -45,12 +46,34 @@ Floors::Floors(const Rates& card, const OperandTypes& operands, const std::vecto
   std::stable_sort(order.begin(), order.end(), [&](int one, int other) { return key(one) < key(other); });
   for (size_t place = 0; place < order.size(); ++place) {
     if (place % SIZE == 0) {
-      Block& block = blocks_.emplace_back();
-      block.lowest_m = block.lowest_n = block.lowest_k = block.lowest_outputs = NEVER;
-      std::fill_n(block.least_m, SIZE, NEVER);
+      reaches_.emplace_back();
+      std::fill_n(blocks_.emplace_back().least_m, SIZE, NEVER);
     }
+    reaches_.back().add(kernels[order[place]]);
     blocks_.back().set(place % SIZE, order[place], kernels[order[place]], card, operands);
   }
+}
+
+void Floors::Reach::add(const Counts& c) {
+  const double unit_m = c.tile_m * c.cluster_m, unit_n = c.tile_n * c.cluster_n;
+  const bool has_whole_units = c.reduction == reduction::CLUSTER && c.split_k;
+  lowest_m = min(lowest_m, c.least_m), lowest_n = min(lowest_n, c.least_n), lowest_k = min(lowest_k, c.least_k);
+  highest_outputs = max(highest_outputs, c.most_units * unit_m * unit_n);
+  outgrown_m = max(outgrown_m, c.outgrown_m), outgrown_n = max(outgrown_n, c.outgrown_n);
+  outgrown_outputs = max(outgrown_outputs, c.outgrown_units * unit_m * unit_n);
+  lowest_outputs = min(lowest_outputs, has_whole_units * c.least_units * unit_m * unit_n);
+  widest_m = max(widest_m, unit_m), widest_n = max(widest_n, unit_n);
+  takes_aligned |= !c.needs_misalignment;
+}
+
+// It has no branches, since they would be guessed wrong.
+inline bool Floors::Reach::holds(const Product& p) const {
+  const double outputs = !p.is_grouped * p.matrices * p.m * p.n;
+  const bool is_small = (p.most_m < lowest_m) | (p.n < lowest_n) | (p.k < lowest_k) |
+                        (!p.is_grouped & (p.matrices * (p.m + widest_m) * (p.n + widest_n) < lowest_outputs));
+  const bool is_large =
+      (outputs > highest_outputs) | ((p.m > outgrown_m) & (p.n > outgrown_n) & (outputs > outgrown_outputs));
+  return !is_small & !is_large & (takes_aligned | !p.is_aligned());
 }
 
 void Floors::Block::set(int i, int kernel, const Counts& c, const Rates& card, const OperandTypes& operands) {
@@ -66,14 +89,6 @@ void Floors::Block::set(int i, int kernel, const Counts& c, const Rates& card, c
   sum_byte_us[i] = summed_byte_us(c, card);
   places[i] = c.places, ctas_per_sm[i] = c.ctas_per_sm;
   is_persistent[i] = c.is_persistent, is_dependent[i] = c.is_dependent;
-  widest_m = max(widest_m, unit_m[i]), widest_n = max(widest_n, unit_n[i]);
-  const bool counts_units = c.reduction == reduction::CLUSTER && c.split_k;
-  lowest_outputs = min(lowest_outputs, counts_units * least_units[i] * unit_m[i] * unit_n[i]);
-  takes_aligned |= !c.needs_misalignment;
-  lowest_m = min(lowest_m, c.least_m), lowest_n = min(lowest_n, c.least_n), lowest_k = min(lowest_k, c.least_k);
-  highest_outputs = max(highest_outputs, c.most_units * unit_m[i] * unit_n[i]);
-  outgrown_m = max(outgrown_m, c.outgrown_m), outgrown_n = max(outgrown_n, c.outgrown_n);
-  outgrown_outputs = max(outgrown_outputs, c.outgrown_units * unit_m[i] * unit_n[i]);
 
   const Overheads& loop = card.loops[static_cast<int>(c.loop)];
   Counts least = c;
@@ -86,7 +101,7 @@ void Floors::Block::set(int i, int kernel, const Counts& c, const Rates& card, c
       const Loads loads(c, product);
       const Step step(c, card, loop, loads);
       const Ends ends(least, card, loop, product, Grid(c, product), step);
-      Times& times = (is_full ? full : partial)[alignment];
+      Times& times = is_full ? by_alignment[alignment].full : by_alignment[alignment].partial;
       times.busy[i] = step.busy * card.cycle_us;
       times.shared[i] = (c.ctas_per_sm > 1) * card.shared_sm_cost * (step.smem + step.load) * card.cycle_us;
       times.queue[i] = c.is_dependent * card.tma_queue_share * step.load * card.cycle_us;
@@ -119,7 +134,7 @@ void Floors::Block::set(int i, int kernel, const Counts& c, const Rates& card, c
 #if defined(__x86_64__) && defined(__GLIBC__)
 [[gnu::target_clones("avx2", "default")]]
 #endif
-size_t Floors::evaluate(const std::vector<Block>& blocks, const Rates& card, const Product& p, Hope* found) {
+size_t Floors::evaluate(const std::vector<const Block*>& blocks, const Rates& card, const Product& p, Hope* found) {
   const float m = p.m, most_m = ceil(p.most_m), n = p.n, k = p.k, matrices = p.matrices;
   const float x_bytes = p.x_bytes, w_bytes = p.w_bytes, flops = 2 * p.matrices * p.m * p.n * p.k;
   const float cold_x_us = (p.x_bytes - p.kept_x_bytes) * card.dram_byte_us, w_us = p.w_bytes * card.dram_byte_us;
@@ -135,29 +150,50 @@ size_t Floors::evaluate(const std::vector<Block>& blocks, const Rates& card, con
   const float slice_us = card.slice_us, sum_bytes = SUM_BYTES * p.matrices * p.m * p.n;
   const float exact_units = p.is_grouped || max(max(p.m, p.n), p.k) >= EXACT ? 0 : EXACT;
 
-  const double outputs = p.is_grouped ? 0 : p.matrices * p.m * p.n;
   const double most_aligned_bytes = max(p.x_alignment_bytes, p.w_alignment_bytes);
   const int alignment = (most_aligned_bytes < 128) + (most_aligned_bytes < 64) + (most_aligned_bytes < 32);
-  size_t count = 0;
-  for (const Block& b : blocks) {
-    if (p.most_m < b.lowest_m || p.n < b.lowest_n || p.k < b.lowest_k || outputs > b.highest_outputs) continue;
-    if (p.m > b.outgrown_m && p.n > b.outgrown_n && outputs > b.outgrown_outputs) continue;
-    if (!p.is_grouped && p.matrices * (p.m + b.widest_m) * (p.n + b.widest_n) < b.lowest_outputs) continue;
-    if (!b.takes_aligned && p.is_aligned()) continue;
-    const Block::Times &full = b.full[alignment], &partial = b.partial[alignment];
-    Row floors_us;
+
+  // The grids come first, in a loop of their own: one loop for all would wait on its long chain of divisions.
+  const std::unique_ptr<Grids[]> all_grids(new Grids[blocks.size()]);
+  for (size_t place = 0; place < blocks.size(); ++place) {
+    const Block& b = *blocks[place];
+    Grids g;
     for (int i = 0; i < SIZE; ++i) {
-      const float dependent = b.is_dependent[i], units_m = whole(m / b.unit_m[i]), units_n = whole(n / b.unit_n[i]);
+      const float units_m = whole(m / b.unit_m[i]), units_n = whole(n / b.unit_n[i]);
       const float units = matrices * units_m * units_n * b.slices[i], resident = b.places[i] * b.ctas_per_sm[i];
       const float waves = whole(units / resident), last_units = units - (waves - 1) * resident;
-      const float whole_depth = k / b.unit_k[i], whole_steps = whole(whole_depth);
-
+      const float depth = k / b.unit_k[i], steps = whole(depth);
       // A sliced last wave has shorter steps, and more units.
       const float sliced = b.slices_last_wave[i];
-      const float slices = greater(sliced * lesser(whole_below(resident / last_units), whole_steps), 1);
+      const float slices = greater(sliced * lesser(whole_below(resident / last_units), steps), 1);
       const float all_units = units + last_units * (slices - 1), mean_share = (waves - 1 + 1 / slices) / waves;
-      const float depth = whole_depth * mean_share, steps = (waves - 1) * whole_steps + whole(whole_steps / slices);
-      const float running = lesser(b.is_persistent[i] > sliced ? whole(units / waves) : all_units, resident);
+      g.units_m[i] = units_m, g.units_n[i] = units_n, g.units[i] = all_units, g.waves[i] = waves;
+      g.running[i] = lesser(b.is_persistent[i] > sliced ? whole(units / waves) : all_units, resident);
+      g.k[i] = k * mean_share, g.depth[i] = depth * mean_share;
+      g.steps[i] = (waves - 1) * steps + whole(steps / slices);
+      g.slices[i] = slices, g.summed_share[i] = last_units / units * slices;
+
+      const bool is_rejected = (most_m < b.least_m[i]) | (n < b.least_n[i]) | (k < b.least_k[i]);
+      const bool is_exact = (units < exact_units) & (units > b.splitting_units[i]);
+      const bool misfits = (all_units < b.least_units[i]) | (units > b.most_units[i]) | (slices == sliced);
+      g.factor[i] = is_rejected | (is_exact & misfits) ? NEVER : is_exact & (n >= b.tile_n[i]) ? DOWN : 0;
+    }
+    all_grids[place] = g;
+  }
+
+  size_t count = 0;
+  for (size_t place = 0; place < blocks.size(); ++place) {
+    const Block& b = *blocks[place];
+    const Grids& g = all_grids[place];
+    int accepted = 0;
+    for (const float factor : g.factor) accepted += factor < NEVER;
+    if (!accepted) continue;
+    const Block::Times &full = b.by_alignment[alignment].full, &partial = b.by_alignment[alignment].partial;
+    Row floors_us;
+    for (int i = 0; i < SIZE; ++i) {
+      const float units_m = g.units_m[i], units_n = g.units_n[i], units = g.units[i], running = g.running[i];
+      const float waves = g.waves[i], depth = g.depth[i], steps = g.steps[i];
+      const float dependent = b.is_dependent[i], resident = b.places[i] * b.ctas_per_sm[i];
       const float fill = running / resident, crowded = 2 * running > resident ? dependent : 0;
       const float unevenness = crowded * (resident / running - 1);
 
@@ -190,11 +226,10 @@ size_t Floors::evaluate(const std::vector<Block>& blocks, const Rates& card, con
       const float sharers = (as_if_running / gpcs - 1) * b.closeness[i];
       const float wave_us = lesser(m, b.tile_m[i]) * b.x_link_us[i] * units_m / (units_m + sharers) +
                             b.tile_n[i] * b.w_link_us[i] * units_n / (units_n + sharers);
-      const float later_waves = (all_units / running - 1) * (1 + dependent * (later - 1));
+      const float later_waves = (units / running - 1) * (1 + dependent * (later - 1));
       const float link_us =
-          as_if_running * k * mean_share * wave_us * (1 + later_waves) * (1 + dependent * contention * fill) +
-          stores_us;
-      const float all_steps = all_units * depth, in_flight = lesser(b.stages[i] * waves / steps, 1);
+          as_if_running * g.k[i] * wave_us * (1 + later_waves) * (1 + dependent * contention * fill) + stores_us;
+      const float all_steps = units * depth, in_flight = lesser(b.stages[i] * waves / steps, 1);
       const float banks_us = all_steps * of(full.banks, partial.banks);
       const float x_queue = all_steps * of(full.x_queue, partial.x_queue) / (x_bytes * in_flight + spread);
       const float w_queue = all_steps * of(full.w_queue, partial.w_queue) / (w_bytes * in_flight + spread);
@@ -204,30 +239,30 @@ size_t Floors::evaluate(const std::vector<Block>& blocks, const Rates& card, con
                                 fourth((x_queue + w_queue) * hot_cycles) + fourth(dram_us) + fourth(power_us);
       const float start_us =
           crowded * crowded_us + fill_steps * step_us * lesser(depth, 1) + w_queue * in_flight * first_cycles;
-      const float sums_us = last_units / units * slices * sum_bytes * b.sum_byte_us[i];
-      const float summing_us = sliced * (b.summing_us[i] + dependent * slice_us * slices + sums_us);
-      const float floor_us =
-          DOWN * (of(full.ends, partial.ends) + start_us + summing_us + __builtin_sqrtf(__builtin_sqrtf(loop_fourth)) +
-                  busy_steps * of(full.queue, partial.queue));
-
-      const bool is_rejected = (most_m < b.least_m[i]) | (n < b.least_n[i]) | (k < b.least_k[i]);
-      const bool is_exact = (units < exact_units) & (units > b.splitting_units[i]);
-      const bool is_idle = all_units < b.least_units[i];
-      const bool misfits = is_exact & (is_idle | (units > b.most_units[i]) | (slices == sliced));
-      const bool is_known = is_exact & (n >= b.tile_n[i]) & (floor_us < NEVER);
-      floors_us[i] = is_rejected | misfits ? NEVER : is_known ? floor_us : 0;
+      const float summing_us = b.slices_last_wave[i] * (b.summing_us[i] + dependent * slice_us * g.slices[i] +
+                                                        g.summed_share[i] * sum_bytes * b.sum_byte_us[i]);
+      const float loop_us = __builtin_sqrtf(__builtin_sqrtf(loop_fourth)) + busy_steps * of(full.queue, partial.queue);
+      const float floor_us = of(full.ends, partial.ends) + start_us + loop_us + summing_us;
+      floors_us[i] = floor_us < NEVER ? g.factor[i] * floor_us : 0;
     }
     for (int i = 0; i < SIZE; ++i) {
       found[count] = {floors_us[i], b.kernels[i]};
-      count += floors_us[i] < NEVER;
+      count += g.factor[i] < NEVER;
     }
   }
   return count;
 }
 
 std::vector<Floors::Hope> Floors::hopes(const Rates& card, const Product& product) const {
-  std::vector<Hope> found(SIZE * blocks_.size());
-  found.resize(evaluate(blocks_, card, product, found.data()));
+  std::vector<const Block*> reached(blocks_.size());
+  size_t count = 0;
+  for (size_t place = 0; place < blocks_.size(); ++place) {
+    reached[count] = &blocks_[place];
+    count += reaches_[place].holds(product);
+  }
+  reached.resize(count);
+  std::vector<Hope> found(SIZE * count);
+  found.resize(evaluate(reached, card, product, found.data()));
   return found;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 #include <vector>
 
 #include "pricing/product.h"
@@ -26,13 +27,21 @@ class Floors {
   static constexpr int ALIGNMENTS = 4;  // of 128, 64, 32 and 16 bytes
   using Row = float[SIZE];
 
+  // Bounds the shapes that any kernel of a block accepts.
+  struct Reach {
+    static constexpr double ANY = std::numeric_limits<double>::infinity();
+    double lowest_m = ANY, lowest_n = ANY, lowest_k = ANY, highest_outputs = 0;
+    double outgrown_m = 0, outgrown_n = 0, outgrown_outputs = 0;  // it ends past all three of these
+    double lowest_outputs = ANY, widest_m = 0, widest_n = 0;      // with the padding of so wide a unit
+    bool takes_aligned = false;
+
+    void add(const Counts& counts);
+    bool holds(const Product& product) const;
+  };
+
   // Holds a few kernels' coefficients side by side in single precision, so that the compiler can vectorise their loop.
-  struct Block {
+  struct alignas(32) Block {
     int kernels[SIZE];
-    double lowest_m, lowest_n, lowest_k, highest_outputs;  // outside these, the shape rejects all the kernels
-    double outgrown_m, outgrown_n, outgrown_outputs;       // and past all three of these
-    double widest_m, widest_n, lowest_outputs;             // as do fewer outputs, with a unit's padding
-    bool takes_aligned;
 
     // The shapes that a kernel accepts, and its grid.
     Row least_m, least_n, least_k, least_units, most_units;
@@ -46,7 +55,10 @@ class Floors {
     // alignment.
     struct Times {
       Row busy, shared, queue, own, ends, trip, banks, x_queue, w_queue;
-    } full[ALIGNMENTS], partial[ALIGNMENTS];
+    };
+    struct {
+      Times full, partial;
+    } by_alignment[ALIGNMENTS];
     Row busy_gap, own_gap, free_steps;
 
     Row x_link_us, w_link_us;  // for an element of each of a unit's rows
@@ -56,8 +68,19 @@ class Floors {
     void set(int place, int kernel, const Counts& counts, const Rates& card, const OperandTypes& operands);
   };
 
-  static size_t evaluate(const std::vector<Block>& blocks, const Rates& card, const Product& product, Hope* found);
+  // Holds the grids of a block's kernels on one product.
+  struct alignas(32) Grids {
+    Row units_m, units_n, units, waves, running;
+    Row k, depth;  // of a unit, as means over the waves
+    Row steps;     // of all the waves
+    Row slices, summed_share;
+    Row factor;  // on the floor: just under 1, 0 if it cannot be trusted, and infinite if the kernel is rejected
+  };
 
+  static size_t evaluate(const std::vector<const Block*>& blocks, const Rates& card, const Product& product,
+                         Hope* found);
+
+  std::vector<Reach> reaches_;  // apart from the blocks, most of which a shape never reads
   std::vector<Block> blocks_;
 };
 

@@ -13,6 +13,7 @@ namespace {
 struct Priced {
   double kernel_us;
   int kernel;
+  Terms terms;
 
   bool operator<(const Priced& other) const {
     return kernel_us < other.kernel_us || (kernel_us == other.kernel_us && kernel < other.kernel);
@@ -25,8 +26,9 @@ constexpr double NEVER = std::numeric_limits<double>::infinity();
 [[gnu::flatten]] Priced priced(const Menu& menu, const Product& product, int kernel) {
   const Counts& counts = menu.kernels[kernel];
   const Grid grid(counts, product);
-  if (rejection(counts, product, grid) != Rejection::NONE) return {NEVER, -1};
-  return {price(counts, menu.card, product, grid).latency_us(), kernel};
+  if (rejection(counts, product, grid) != Rejection::NONE) return {NEVER, -1, {}};
+  const Terms terms = price(counts, menu.card, product, grid);
+  return {terms.latency_us(), kernel, terms};
 }
 
 // Finds what most limits a kernel: one of the side-by-side terms, or after those the launch, or the copies.
@@ -38,6 +40,17 @@ int bound(const Terms& terms, const Surroundings& around) {
   // The power limit acts by slowing the multiplies, and bounds a kernel where it adds a twentieth to them.
   constexpr int MULTIPLY = 0, POWER = std::size(times_us) - 2;
   return longest == MULTIPLY && norm4(terms.multiply_us, terms.power_us) > 1.05 * terms.multiply_us ? POWER : longest;
+}
+
+Pick picked(const Menu& menu, const Shape& shape, const Product& product, int kernel, const Terms& terms) {
+  const Counts& counts = menu.kernels[kernel];
+  const Surroundings around(menu.card, menu.operands, shape);
+  const Grid grid(counts, product);
+  // How many units a grouped product has is known only when it runs, so it gets the whole card.
+  const bool is_split = grid.reduction == reduction::CLUSTER && grid.split_k > 1;
+  const double clusters = is_split ? grid.units : shape.groups ? grid.resident : grid.running;
+  return {kernel,   around.latency_us(terms.latency_us()), bound(terms, around),
+          clusters, raster_width(counts, product, grid),   stages(counts, menu.card, product, grid)};
 }
 
 }  // namespace
@@ -57,7 +70,7 @@ Pick Menu::best(const Shape& shape) const {
   for (const Floors::Hope& hope : hopes)
     if (hope.floor_us <= best.kernel_us && hope.kernel != first)
       best = std::min(best, priced(*this, product, hope.kernel));
-  return best.kernel < 0 ? Pick{} : pick(shape, best.kernel);
+  return best.kernel < 0 ? Pick{} : picked(*this, shape, product, best.kernel, best.terms);
 }
 
 bool Menu::might_beat(const Shape& shape, double latency_us) const {
@@ -79,7 +92,8 @@ std::vector<Pick> Menu::ranked(const Shape& shape, size_t most) const {
     if (const Priced each = priced(*this, product, kernel); each.kernel >= 0) all.push_back(each);
   std::sort(all.begin(), all.end());
   std::vector<Pick> picks;
-  for (size_t place = 0; place < std::min(most, all.size()); ++place) picks.push_back(pick(shape, all[place].kernel));
+  for (size_t place = 0; place < std::min(most, all.size()); ++place)
+    picks.push_back(picked(*this, shape, product, all[place].kernel, all[place].terms));
   return picks;
 }
 
@@ -94,14 +108,7 @@ std::vector<int> Menu::rejections(const Shape& shape) const {
 Pick Menu::pick(const Shape& shape, int kernel) const {
   const Counts& counts = kernels.at(kernel);
   const Product product(card, operands, shape);
-  const Surroundings around(card, operands, shape);
-  const Grid grid(counts, product);
-  const Terms terms = price(counts, card, product, grid);
-  // How many units a grouped product has is known only when it runs, so it gets the whole card.
-  const bool is_split = grid.reduction == reduction::CLUSTER && grid.split_k > 1;
-  const double clusters = is_split ? grid.units : shape.groups ? grid.resident : grid.running;
-  return {kernel,   around.latency_us(terms.latency_us()), bound(terms, around),
-          clusters, raster_width(counts, product, grid),   stages(counts, card, product, grid)};
+  return picked(*this, shape, product, kernel, price(counts, card, product, Grid(counts, product)));
 }
 
 Details Menu::details(const Shape& shape, int kernel) const {
