@@ -108,7 +108,8 @@ inline double banked_bytes(const Rates& card, const Load& load, double sharers) 
 
 // Counts the same for the queue at one line.
 inline double queued_bytes(const Counts& c, const Rates& card, const Load& load, double sharers) {
-  return c.late_loads ? 0 : (load.size_bytes + card.hot_spare_cost * load.spare_bytes) / sharers;
+  const double spare_cost = c.load_requests ? 1 : card.hot_spare_cost;
+  return c.late_loads ? 0 : (load.size_bytes + spare_cost * load.spare_bytes) / sharers;
 }
 
 // Prices the requests that L2's banks serve for the whole card.
