@@ -52,7 +52,7 @@
 
 namespace kirigemm::pricing {
 
-constexpr int LOOPS = 8;
+constexpr int LOOPS = 8, UNPACKING_LOOP = 6;  // as in kernels/counts.py
 
 struct Overheads {
   KIRIGEMM_OVERHEADS(KIRIGEMM_MEMBER)

@@ -19,8 +19,9 @@ struct Step {
     const double spare_lines = (loads.x.spare_bytes + loads.w.spare_bytes) / LINE_BYTES;
 
     issue = (c.instructions + uses_tma * card.barrier_instructions) * c.warps / card.matrix_units;
-    // The longer a multiply that no warp waits for, the more of the other instructions pass behind it.
-    const double delay = loop.issue_share * issue, cover = c.waited_share ? 0 : card.cover_share * c.multiply_cycles;
+    // The longer a multiply, the more unpacking passes behind it. Additions to its sums never do.
+    const double delay = loop.issue_share * issue;
+    const double cover = c.loop == UNPACKING_LOOP ? card.cover_share * c.multiply_cycles : 0;
     multiply = c.multiply_cycles + (delay ? delay / (1 + square(cover / delay)) : 0);
     smem = (c.operand_bytes + c.conflict_bytes) * card.smem_byte_cycles +
            c.spilled_registers * c.warps * card.spill_cycles;

@@ -29,19 +29,19 @@ KNOWN_ERRORS: dict[tuple[str, str | None, str], KnownError] = {
 LIBRARY_ERRORS: dict[tuple[str, str], float] = {
     ("a100", "bf16"): 0.08,
     ("l40s", "bf16"): 0.09,
-    ("h100-sxm", "bf16"): 0.06,
+    ("h100-sxm", "bf16"): 0.07,
     ("mi300x", "fp8_block"): 0.06,
     ("mi355x", "bf16"): 0.06,
     ("b200", "bf16"): 0.07,
     ("b200", "fp8"): 0.12,
-    ("b200", "fp8_block"): 0.42,
+    ("b200", "fp8_block"): 0.41,
     ("b200", "nvfp4"): 0.16,
     ("h200", "bf16"): 0.07,
     ("h200", "fp8"): 0.15,
-    ("h200", "fp8_block"): 0.16,
+    ("h200", "fp8_block"): 0.14,
     ("h200", "bf16 experts"): 0.13,
-    ("h200", "fp8_block experts"): 0.15,
-    ("h200", "mxfp4 experts"): 0.7,
+    ("h200", "fp8_block experts"): 0.14,
+    ("h200", "mxfp4 experts"): 0.69,
 }
 
 
