@@ -14,12 +14,13 @@ from kirigemm.kernels.tiled import Tiled
 from kirigemm.model.menu import Menu
 from kirigemm.model.pricing import OperandTypes, Shape
 
+FOLDER = Path(__file__).parents[2] / "timings"
 KERNEL = Tiled(128, 128, 64, warps=4, stages=3, smem_bytes=65536, registers=200, group_m=8)
 
 
 @functools.cache
 def committed(part):
-    return samples.of_triton_sweep(Path(__file__).parents[2] / "timings" / f"h200-triton-{part}.csv.gz")
+    return samples.of_triton_sweep(FOLDER / f"h200-triton-{part}.csv.gz")
 
 
 def test_triton_configs_are_ranked_well_on_shapes_that_were_not_fitted():
@@ -34,6 +35,14 @@ def test_triton_configs_are_ranked_well_on_shapes_that_were_not_fitted():
     assert quality.fifth_percentile >= 0.85
     assert quality.best_of_five >= 0.995
     assert quality.median_error <= 0.08
+
+
+def test_triton_configs_are_ranked_well_in_other_types_layouts_and_sizes():
+    fitted, tested = (samples.of_triton_sweep(FOLDER / f"h100-triton-kinds-{part}.csv.gz") for part in ("fit", "test"))
+    assert not {(s.problem.n, s.problem.k) for s in fitted} & {(s.problem.n, s.problem.k) for s in tested}
+    assert samples.quality(fitted).mean >= 0.975
+    assert samples.quality(tested).mean >= 0.955
+    assert samples.quality(tested).best_of_five >= 0.995
 
 
 @pytest.mark.parametrize("name", ["a100", "l40s", "h100-sxm", "mi300x", "mi355x", "b200", "h200"])
