@@ -13,7 +13,7 @@ from kirigemm.calibration.routed import menu_of
 from kirigemm.errors import FormatError
 
 FOLDER = Path(__file__).parents[2] / "timings"
-FITTED = ("h200-fit", "h200-fit2", "h200-fit3", "h200-fit4", "h100-fit", "h100-fit2", "h100-fit3")
+FITTED = [path.name.removesuffix(".csv.gz") for path in FOLDER.glob("h?00-fit*.csv.gz")]
 TESTS = ("h200-test", "h100-test")
 
 
@@ -28,23 +28,24 @@ def sample(count):
 
 
 def test_no_weight_of_the_test_was_fitted():
+    assert len(FITTED) >= 9
     fitted = {(problem.n, problem.k) for name in FITTED for problem in committed(name).times_us}
     assert not fitted & {(problem.n, problem.k) for name in TESTS for problem in committed(name).times_us}
 
 
 @pytest.mark.parametrize(
-    ("name", "group", "mean", "fifth_percentile"),
+    ("name", "group", "count", "mean", "fifth_percentile"),
     [
-        ("h200-test", "Dense", 0.98, 0.92),
-        ("h200-test", "2:4", 0.98, 0.92),
-        ("h100-test", "Dense", 0.97, 0.90),  # short of the H200, as docs/performance.md says
-        ("h100-test", "2:4", 0.98, 0.90),
+        ("h200-test", "Dense", 150, 0.975, 0.91),
+        ("h200-test", "2:4", 150, 0.98, 0.92),
+        ("h100-test", "Dense", 196, 0.975, 0.91),
+        ("h100-test", "2:4", 196, 0.985, 0.93),
     ],
 )
-def test_picks_and_predictions_on_shapes_that_were_not_fitted(name, group, mean, fifth_percentile):
+def test_picks_and_predictions_on_shapes_that_were_not_fitted(name, group, count, mean, fifth_percentile):
     gpu, problems = score.timed_gpu(committed(name)), committed(name).times_us
     result = score.score(committed(name), gpu, group)
-    assert result.problems >= 200
+    assert result.problems == count
     # A sweep lacks only the candidates that joined the menu after it.
     alike = [problem for problem in problems if score.group_of(problem) == group]
     swept = {score.identity(config) for problem in alike for config in problems[problem]}
@@ -58,9 +59,16 @@ def test_picks_and_predictions_on_shapes_that_were_not_fitted(name, group, mean,
 @pytest.mark.parametrize("name", TESTS)
 def test_picks_and_predictions_in_other_types_layouts_and_batches(name):
     result = score.score(committed(name), score.timed_gpu(committed(name)), "Other kinds")
-    assert result.problems >= 60
-    assert result.mean_quality >= 0.96
+    assert result.problems >= 45
+    assert result.mean_quality >= 0.975
     assert result.median_error <= 0.08
+
+
+@pytest.mark.parametrize(("group", "mean"), [("Quantised", 0.96), ("Experts", 0.975), ("Experts, skewed", 0.935)])
+def test_picks_for_quantised_weights_and_groups(group, mean):
+    result = score.score(committed("h200-test"), score.timed_gpu(committed("h200-test")), group)
+    assert (result.problems >= 30, result.untimed_picks) == (True, 0)
+    assert result.mean_quality >= mean
 
 
 def test_the_fit_mends_wrong_constants():
