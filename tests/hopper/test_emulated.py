@@ -88,6 +88,11 @@ def test_a_tile_leaves_through_a_stage(card):
         assert not hopper_grouped.inexact_configs(case, 170, 512, 144, ends, configs, groups, card.run_on)
 
 
+def test_a_lent_stage_is_sent_before_it_is_used_again_when_k_is_short():
+    config = kg.Config(tile_m=192, tile_n=176, swap=False, stages=4, grid=1)
+    assert not hopper_cases.inexact_configs(192, 1056, 16, False, torch.bfloat16, "rows", [config])
+
+
 @numbered(quantized_calls.PAIRS, 0)
 def test_a_drawn_call_with_a_quantised_weight_under_the_models_pick(index, case):
     quantized_calls.Case(index, "cpu", [1, 7, 16, 40, 72, 136], [case]).check()

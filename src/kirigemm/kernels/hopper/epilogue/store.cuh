@@ -126,6 +126,7 @@ struct TileWriter {
     // The tensor cores are idle meanwhile, so the rounds are spelled out.
     template <bool A_IS_INNER> INLINE void store_promptly(Pipeline& pipeline) {
         if constexpr (LENT_ROUNDS > 0) {
+            wait_for_lent_stage();
             pipeline.wait_until_full();
             fill_as<A_IS_INNER, 0, LENT_ROUNDS>(lent_buffer(pipeline, warpgroup, 0) + first_line,
                                                 WARPGROUPS * BUFFER_BYTES, [](u32) { return true; });
@@ -143,6 +144,12 @@ struct TileWriter {
             buffers.advance();
             store_rounds_from<A_IS_INNER, FIRST + 1>();
         }
+    }
+
+    // The store warp has sent the last tile's lent stage by the time it frees a buffer. When k is short, nothing else
+    // keeps a warpgroup from arriving twice in one phase, or the last tile from overwriting that stage.
+    INLINE void wait_for_lent_stage() const {
+        if (LENT_ROUNDS > 0 && is_aligned(p)) barrier_wait(buffers.empty(), buffers.parity ^ 1);
     }
 
     INLINE void hand_over(u32 barrier) const {
@@ -183,6 +190,7 @@ struct TileWriter {
     INLINE void store_last_tile() {
         constexpr u32 BATCH = 4;  // rounds between barriers, one for each warp to send
         const u32 start = buffers.smem + STAGES_OFFSET + warpgroup * ROUNDS * BUFFER_BYTES;
+        wait_for_lent_stage();
         sync_threads(1, TILE_THREADS);
 #pragma unroll
         for (u32 first = 0; first < ROUNDS; first += BATCH) {

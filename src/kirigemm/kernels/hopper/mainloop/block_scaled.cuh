@@ -107,6 +107,20 @@ struct Factors {
             }
     }
 
+    // Makes the scales seem to depend on a sum. Otherwise ptxas multiplies the rows' by the columns' between two
+    // wgmma instructions, the second of which then waits for shared memory.
+    INLINE void combine_after(float& sum, const Params& p) {
+        if constexpr (WEIGHTS_ON_A) {
+            pin(sum);
+            const u32 zero = __float_as_uint(sum) & p.stages >> 8;
+#pragma unroll
+            for (u32 i = 0; i < 2 * SLABS; ++i) {
+                float& scale = rows[i / 2][i % 2];
+                scale = SHARES_SCALES && i % 2 ? rows[i / 2][0] : __uint_as_float(__float_as_uint(scale) | zero);
+            }
+        }
+    }
+
     // One lane hands the stage back for its whole warp.
     INLINE void finish_reading() const { sync_warp(); }
 

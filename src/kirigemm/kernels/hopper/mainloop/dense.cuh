@@ -19,6 +19,7 @@ struct Inputs {
 
 struct NoFactors {
     INLINE void load(u32, u32, u32) {}
+    INLINE void combine_after(float&, const Params&) {}
     INLINE void finish_reading() const {}
     INLINE float of(u32, u32) const { return 1; }
 };

@@ -66,6 +66,7 @@ INLINE void multiply_promoting(Consumer& consumer, Accumulators& acc, Steps step
             if (i == BLOCKS * SLABS - 1) is_full = pipeline.is_full();
             wgmma_wait<0>();
             if (slab == SLABS - 1) factors.finish_reading(), consumer.release(slot, block + 1 == blocks);
+            if (slab == 0) factors.combine_after(sums[0], consumer.p);
 #pragma unroll
             for (u32 j = 0; j < TILE_B / 2; ++j) pin(sums[j]), acc[slab][j] += sums[j] * factors.of(slab, j);
         }
