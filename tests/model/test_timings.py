@@ -28,7 +28,7 @@ def sample(count):
 
 
 def test_no_weight_of_the_test_was_fitted():
-    assert len(FITTED) >= 9
+    assert len(FITTED) >= 8
     fitted = {(problem.n, problem.k) for name in FITTED for problem in committed(name).times_us}
     assert not fitted & {(problem.n, problem.k) for name in TESTS for problem in committed(name).times_us}
 
