@@ -155,9 +155,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=[*MODELS], help=", ".join(MODELS))
     parser.add_argument("--layers", type=int)
-    parser.add_argument(
-        "--compiled", action="store_true", help="also run under torch.compile, which takes minutes"
-    )
+    parser.add_argument("--compiled", action="store_true", help="also run under torch.compile, which takes minutes")
     arguments = parser.parse_args()
     for name in arguments.models:
         models = contenders(name, arguments.layers, "cuda")
