@@ -134,6 +134,8 @@ def test_a_bad_value_is_refused_by_its_tensors_name(name, key, value):
         ("gptq", {"group_size": "32"}, "group_size"),
         ("gptq", {"sym": "false"}, "sym"),
         ("gptq symmetric", {"checkpoint_format": "gptq_v2"}, "'qzeros'"),
+        ("gptq", {"rotation": "hadamard"}, "rotation 'hadamard'"),
+        ("block fp8", {"weight_scale_semantics": "inverse"}, "weight_scale_semantics 'inverse'"),
         ("awq", {"version": "gemv"}, "'gemv'"),
         ("block fp8", {"weight_block_size": [64, 64]}, "64x64"),
         ("block fp8", {"weight_block_size": None}, "'weight_scale_inv'"),

@@ -53,12 +53,16 @@ class Scheme(NamedTuple):
 
 def schemes_of(config: Config, types: Types) -> list[Scheme]:
     """Gives the schemes that a layer of this checkpoint may have. Only compressed-tensors can have several."""
+    if config.get("rotation"):  # GPTQModel's, which also rotates some layers' inputs as the model runs
+        raise UnsupportedError(f"The rotation {config['rotation']!r} of this checkpoint's weights is not supported.")
     from_modelopt = _section(config, "producer").get("name") == "modelopt"  # its own file names no method
     method = config.get("quant_method", "modelopt" if from_modelopt else None)
     return _METHODS[_choice("quant_method", method, tuple(_METHODS))](config, types)
 
 
 def _fp8(config: Config, types: Types) -> list[Scheme]:
+    # GPTQModel writes the same tensors with scales that divide, and only this key tells.
+    _choice("weight_scale_semantics", config.get("weight_scale_semantics") or "multiplier", ("multiplier",))
     name = next((name for name in ("weight_scale", "scale") if name in types), "weight_scale_inv")
     if types.get("weight") in ("int8", "float4_e2m1fn_x2"):  # the experts of DeepSeek-V4
         codes = Storage("weight", {"int8": E2M1, "float4_e2m1fn_x2": E2M1}, 2)
