@@ -60,6 +60,27 @@ def test_strides_do_not_matter_and_the_tensors_are_not_kept(name):
     assert contents(matrix.to_checkpoint().tensors) == contents(tensors)
 
 
+MIXED = {
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {"experts": {"quant_algo": "NVFP4", "group_size": 16}, "attention": {"quant_algo": "FP8"}},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("modelopt fp8", {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}),
+        ("modelopt fp8", {"quantization": MIXED}),
+        ("modelopt nvfp4", {"quantization": MIXED}),
+        ("modelopt nvfp4", MIXED | {"quant_method": "fp8"}),
+        ("block fp8 e8m0", MIXED | {"quant_method": "fp8"}),
+    ],
+)
+def test_modelopts_configs_that_mix_formats_or_name_no_producer_are_read(name, config):
+    tensors, _, dense = layer(name)
+    assert np.array_equal(from_checkpoint(tensors, config).to_dense("fp32"), dense)
+
+
 def test_only_what_changes_the_value_is_stored():
     in_order = from_checkpoint(*layer("gptq symmetric")[:2]).encoding
     assert (in_order.reordered, in_order.zero_points) == (False, False)
@@ -140,6 +161,7 @@ def test_a_bad_value_is_refused_by_its_tensors_name(name, key, value):
         ("block fp8", {"weight_block_size": [64, 64]}, "64x64"),
         ("block fp8", {"weight_block_size": None}, "'weight_scale_inv'"),
         ("modelopt fp8", {"quant_algo": "W4A8_AWQ"}, "'W4A8_AWQ'"),
+        ("modelopt fp8", MIXED | {"quantized_layers": {"experts": {"quant_algo": "W4A8_AWQ"}}}, "'W4A8_AWQ'"),
     ],
 )
 def test_a_config_that_is_unknown_or_does_not_fit_is_refused(name, change, words):

@@ -52,15 +52,19 @@ class Scheme(NamedTuple):
 
 
 def schemes_of(config: Config, types: Types) -> list[Scheme]:
-    """Gives the schemes that a layer of this checkpoint may have. Only compressed-tensors can have several."""
+    """Gives the schemes that a layer of this checkpoint may have. One that mixes formats has several."""
     if config.get("rotation"):  # GPTQModel's, which also rotates some layers' inputs as the model runs
         raise UnsupportedError(f"The rotation {config['rotation']!r} of this checkpoint's weights is not supported.")
-    from_modelopt = _section(config, "producer").get("name") == "modelopt"  # its own file names no method
+    # ModelOpt's own file names no method, and not always its producer.
+    is_nested = "quant_algo" in _section(config, "quantization")
+    from_modelopt = is_nested or _section(config, "producer").get("name") == "modelopt"
     method = config.get("quant_method", "modelopt" if from_modelopt else None)
     return _METHODS[_choice("quant_method", method, tuple(_METHODS))](config, types)
 
 
 def _fp8(config: Config, types: Types) -> list[Scheme]:
+    if "weight_scale_2" in types and config.get("quant_algo"):  # ModelOpt has made NVFP4 of some of the layers
+        return _modelopt(config, types)
     # GPTQModel writes the same tensors with scales that divide, and only this key tells.
     _choice("weight_scale_semantics", config.get("weight_scale_semantics") or "multiplier", ("multiplier",))
     name = next((name for name in ("weight_scale", "scale") if name in types), "weight_scale_inv")
@@ -101,13 +105,19 @@ def _gpt_oss(config: Config, types: Types) -> list[Scheme]:
 
 def _modelopt(config: Config, types: Types) -> list[Scheme]:
     config = _section(config, "quantization") or config
+    layers = _section(config, "quantized_layers") if config.get("quant_algo") == "MIXED_PRECISION" else {}
+    schemes = [_modelopt_layer(_section(layers, name)) for name in layers] or [_modelopt_layer(config)]
+    return list({scheme.title: scheme for scheme in schemes}.values())
+
+
+def _modelopt_layer(config: Config) -> Scheme:
     algorithm = _choice("quant_algo", config.get("quant_algo"), ("nvfp4", "fp8", "fp8_per_channel_per_token"))
     title = f"ModelOpt's {algorithm.upper()}"
     if algorithm != "nvfp4":
-        return [Scheme(title, Storage("weight", _FP8), Storage("weight_scale", _FLOATS), per_tensor=algorithm == "fp8")]
+        return Scheme(title, Storage("weight", _FP8), Storage("weight_scale", _FLOATS), per_tensor=algorithm == "fp8")
     columns = _choice("group_size", config.get("group_size") or 16, (16,))
     codes, scales = Storage("weight", _FP4_PAIRS, 2), Storage("weight_scale", _FP8)
-    return [Scheme(title, codes, scales, columns, factor="weight_scale_2")]
+    return Scheme(title, codes, scales, columns, factor="weight_scale_2")
 
 
 def _compressed_tensors(config: Config, types: Types) -> list[Scheme]:
