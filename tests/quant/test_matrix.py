@@ -119,3 +119,12 @@ def test_data_of_the_wrong_size_or_an_index_into_one_matrix_is_refused():
         matrix[0]
     with pytest.raises(InputError, match="step"):
         stack([matrix] * 3)[::2]
+
+
+def test_a_compiled_function_may_make_and_expand_a_matrix():
+    def rounded(w):
+        matrix = from_checkpoint(*quantize(w * 2, "nvfp4").to_checkpoint())
+        return stack(concatenate([matrix, matrix]).split()).to_dense() + 1
+
+    w = torch.randn(8, 32)
+    assert torch.equal(torch.compile(rounded, backend="aot_eager")(w), rounded(w))

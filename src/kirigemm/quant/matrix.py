@@ -13,6 +13,7 @@ from kirigemm.errors import FormatError, InputError, InputTypeError, Unsupported
 from kirigemm.formats.quantized import CODES, GROUP_COLUMNS, GROUP_ROWS, Encoding
 from kirigemm.kernels.quantize import launches
 from kirigemm.quant import _device, _origin, _parts
+from kirigemm.quant._eager import eager
 from kirigemm.quant._namespace import Namespace, namespace_of
 from kirigemm.quant._numbers import WIDE
 from kirigemm.quant._origin import Checkpoint, Origin
@@ -103,6 +104,7 @@ class QuantizedMatrix(EncodedMatrix):
         shape = (*data.shape[:-1], *self.shape[1:])
         return self._view(self._unchecked(data, shape, self.encoding, self.transposed, self.dtype, origins))
 
+    @eager
     def to_dense(self, dtype: object = None) -> Any:
         """Gives the values in bf16, fp16 or fp32, in the library and on the device that hold `data`.
 
@@ -120,6 +122,7 @@ class QuantizedMatrix(EncodedMatrix):
                     _parts.expand(xp, parts, element, out)
         return dense.owner.swapaxes(-1, -2) if self.transposed else dense.owner
 
+    @eager
     def to_checkpoint(self) -> Checkpoint:
         """Gives back the tensors and the quantization_config that the matrix was read from, as new arrays.
 
@@ -132,6 +135,7 @@ class QuantizedMatrix(EncodedMatrix):
         with namespace_of(self._checked_data()) as xp:
             return _origin.write(xp, origin, self._parts(xp), stack)
 
+    @eager
     def split(self) -> tuple["QuantizedMatrix", ...]:
         """Gives copies of the matrices that `concatenate` joined into this one, or else just this one."""
         if len(self.origins) < 2:
@@ -173,6 +177,7 @@ class QuantizedMatrix(EncodedMatrix):
         return f"QuantizedMatrix(shape={self.shape}, {self.encoding}, device={self.device!r}{transposed})"
 
 
+@eager
 def from_checkpoint(tensors: Mapping[str, Any], quantization_config: Any) -> QuantizedMatrix:
     """Reads one layer, on the device that holds its tensors. It keeps no reference to them.
 
@@ -186,6 +191,7 @@ def from_checkpoint(tensors: Mapping[str, Any], quantization_config: Any) -> Qua
     return replace(matrix, origins=(layer.origin(),))
 
 
+@eager
 def stack(matrices: Iterable[QuantizedMatrix]) -> QuantizedMatrix:
     """Copies matrices [n, k] of one shape and format into a stack [e, n, k]."""
     first, *_ = given = _alike(matrices)
@@ -201,6 +207,7 @@ def stack(matrices: Iterable[QuantizedMatrix]) -> QuantizedMatrix:
     return replace(first, data=data, shape=(len(given), *first.shape), origins=origins, _cuts_gradient=cuts)
 
 
+@eager
 def concatenate(matrices: Iterable[QuantizedMatrix]) -> QuantizedMatrix:
     """Copies matrices, or stacks of them, into one that has all their rows, such as gate and up. `split` undoes it."""
     first, *_ = given = _alike(matrices)

@@ -12,6 +12,7 @@ from kirigemm.errors import InputError, InputTypeError, UnsupportedError, unknow
 from kirigemm.formats.quantized import GROUP_COLUMNS, Encoding
 from kirigemm.problem import MAX_SIZE
 from kirigemm.quant import _device, _origin
+from kirigemm.quant._eager import eager
 from kirigemm.quant._namespace import Namespace, namespace_of
 from kirigemm.quant._numbers import INT4_ZERO, LARGEST, WIDE, any_not_finite, divide, narrow, widen
 from kirigemm.quant._parts import Parts, in_groups, row_scales
@@ -41,6 +42,7 @@ FORMATS = tuple(_RECIPES)
 _LEAST_SCALE = 2.0**-100
 
 
+@eager
 def quantize(w: Any, format: str, *, group_size: int | None = None, zero_points: bool = False) -> QuantizedMatrix:
     """Rounds `w[n, k]` or a stack `w[e, n, k]` to nearest, on its own device. NaN or infinity is an error.
 
