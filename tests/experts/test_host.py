@@ -77,6 +77,7 @@ def zeros(*shape, dtype=torch.bfloat16):
         ({"w": zeros(3, 8, 16).requires_grad_()}, UnsupportedError, "w requires grad, .* no backward pass"),
         ({"x": zeros(1, 5, 16)}, InputError, "two dimensions"),
         ({"scale_b": zeros(3)}, InputError, r"scale_b\[:, None\]"),
+        ({"scale_b": zeros(3, 1, 2)}, InputError, r"kg\.quant"),
         ({"scale_a": zeros(5, 2)}, InputError, "one for each of the 5 rows"),
         ({"bias": zeros(5, 8)}, InputError, "does not broadcast"),
         ({"out": zeros(8, 5)}, InputError, "out has shape"),
@@ -105,7 +106,7 @@ def test_a_bad_product_is_refused_and_writes_nothing(changes, error, words):
         ({"gate": "swiglu"}, InputTypeError, "kirigemm.Gate"),
         ({"gate": kg.Gate(limit=float("nan"))}, InputError, "limit must be positive"),
         ({"gate": cases.GPT_OSS, "activation": "gelu"}, InputError, "belongs to SiLU"),
-        ({"quantize_activations": True}, InputError, "needs FP8 weights"),
+        ({"quantize_activations": True}, InputError, "needs FP8 weights .* groups of 128"),
         ({"down_bias": zeros(3, 4)}, InputError, "down_bias of shape"),
     ],
 )

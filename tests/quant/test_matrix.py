@@ -128,3 +128,19 @@ def test_a_compiled_function_may_make_and_expand_a_matrix():
 
     w = torch.randn(8, 32)
     assert torch.equal(torch.compile(rounded, backend="aot_eager")(w), rounded(w))
+
+
+def test_a_compiled_function_may_take_a_varying_part_of_a_stack():
+    matrix = quantize(torch.randn(3, 8, 32), "int8")
+    parts = torch.compile(lambda i: matrix[i].data + matrix[i:].data, backend="eager", fullgraph=True, dynamic=True)
+    assert all(torch.equal(parts(i), matrix.data[i] + matrix.data[i:]) for i in (2, 0))
+
+
+def test_a_bad_index_or_count_of_scales_is_told_what_the_stack_has():
+    tensors, config, _ = layer("tensor fp8", experts=3)
+    with pytest.raises(FormatError, match=r"needs \[3, 1\]"):
+        from_checkpoint(tensors | {"weight_scale": tensors["weight_scale"][:2]}, config)
+    with pytest.raises(IndexError, match="stack of 3"):
+        from_checkpoint(tensors, config)[3]
+    with pytest.raises(InputTypeError, match="one integer or slice"):
+        from_checkpoint(tensors, config)[:, :8]

@@ -119,7 +119,10 @@ def _product(x: Matrices, w: Matrices, bias: Array | None, rows: int, quantizes:
     kind = kind_of(x, w, x.dtype, False, False)
     if quantizes:
         if not (w.encoding and takes_fp8(w.encoding)):
-            raise InputError(f"quantize_activations needs FP8 weights from kg.quant, and {w.name} is not one.")
+            raise InputError(
+                "quantize_activations needs FP8 weights from kg.quant, in groups of 128 or of a whole row and with "
+                f"their columns in order, and {w.name} is not one."
+            )
         kind = kind_of(dataclasses.replace(x, dtype=dtypes.E4M3), w, x.dtype, False, False)
     product = grouped.product_of(kind, rows, w, grouped.matrix_view(kind.x, (rows, w.k), None))
     return product.with_views({Slot.BIAS: grouped.by_group(bias, f"{w.name}_bias", w)} if bias else {})

@@ -16,6 +16,7 @@ from kirigemm.dispatch.terms import (
     number_or_array,
     read_activation,
     read_array,
+    scale_hint,
     view_of,
 )
 from kirigemm.dtypes import DType
@@ -124,6 +125,7 @@ def by_group(array: Array, name: str, w: Matrices) -> View:
     shape, strides = (1, 1, *array.shape)[-2:], (0, 0, *array.strides)[-2:]
     if len(array.shape) > 2 or shape[0] not in (1, groups) or shape[1] not in (1, n):
         hint = f" For one value a group, pass {name}[:, None]." * (array.shape == (groups,))
+        hint = scale_hint(name, array.shape) if len(array.shape) > 2 else hint
         raise InputError(
             f"{name} of shape {array.shape} does not broadcast to the groups and rows of {w.name}, {(groups, n)}.{hint}"
         )

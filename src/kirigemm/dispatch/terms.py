@@ -107,7 +107,7 @@ def read_terms(call: Call, result: Result, a_shape: Sizes, takes_block_scales: b
             if name != "bias" or call.c is not None:
                 raise UnsupportedError(
                     f"{name} of shape {term.shape} varies along both the rows and the columns of the result, but may "
-                    f"vary along only one.{_hint(name, term.shape)}"
+                    f"vary along only one.{scale_hint(name, term.shape)}"
                 )
             terms.slots |= {"bias": Slot.C, "c": Slot.BIAS}  # a bias that is a whole matrix is added as `c` is
     if values:
@@ -148,11 +148,10 @@ def _view(array: Array, name: str, result: Result, linear: bool) -> View:
         if scale_shape != shape and result.has_m and result.has_n:
             side, count = ("row", result.m) if name == "scale_a" else ("column", result.n)
             wanted = f"one scale for each {side} of the result: {count}"
-            raise InputError(f"{name} of shape {shape} must have {wanted}.{_hint(name, shape)}")
+            raise InputError(f"{name} of shape {shape} must have {wanted}.{scale_hint(name, shape)}")
     if not _broadcasts(shape, result.shape):
-        raise InputError(
-            f"{name} of shape {shape} does not broadcast to the result's shape, {result.shape}.{_hint(name, shape)}"
-        )
+        hint = scale_hint(name, shape)
+        raise InputError(f"{name} of shape {shape} does not broadcast to the result's shape, {result.shape}.{hint}")
     return result.view(dtype, array.address, shape, strides)
 
 
@@ -174,12 +173,15 @@ def block_scales(array: Array, x_shape: Sizes, result: Result) -> View:
     return view_of(dtypes.FP32, array.address, (*leading, blocks), strides, len(result.batch_shape))
 
 
-def _hint(name: str, shape: Sizes) -> str:
+def scale_hint(name: str, shape: Sizes) -> str:
     """Says where block scales belong, if a scale that was refused may be such."""
     if name not in ("scale_a", "scale_b") or len(shape) < 2 or max(shape[-2:]) == 1:
         return ""
     if name == "scale_b":
-        return " Block scales belong to the weight: make it a QuantizedMatrix with kg.quant.from_checkpoint."
+        return (
+            " Block scales belong to the weight: make it a QuantizedMatrix with kg.quant.from_checkpoint. Those of x "
+            "are scale_a, with x as the first operand."
+        )
     return (
         f" Block scales of x have the shape [..., m, ceil(k / {X_SCALE_COLUMNS})], and need an e4m3 x and an FP8 "
         "weight from kg.quant."

@@ -205,7 +205,7 @@ class CheckedLayer:
     def _expect(self, name: str, *shapes: tuple[int, ...]) -> None:
         allowed = [(*(() if name in self.shared else self.stack), *shape) for shape in shapes]
         if self.arrays[name].shape not in allowed:
-            needed = f"a weight of shape {[*self.stack, self.n, self.k]} needs {list(allowed[0])}"
+            needed = f"a weight of shape {[*self.stack, self.n, self.k]} needs {[*self.stack, *shapes[0]]}"
             raise self._fault(name, f"has shape {list(self.arrays[name].shape)}, but {needed}")
 
     def _fault(self, name: str, fault: str) -> FormatError:

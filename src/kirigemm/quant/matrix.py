@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -96,7 +97,12 @@ class QuantizedMatrix(EncodedMatrix):
         """Gives one matrix of a stack, or a run of them. It shares the stack's memory."""
         if len(self.shape) == 2:
             raise InputTypeError("Only a stack of quantised matrices can be indexed.")
-        chosen = range(self.shape[0])[index]
+        try:
+            chosen = range(self.shape[0])[_pinned(index)]
+        except TypeError:
+            raise InputTypeError(f"A stack takes one integer or slice as its index, not {index!r}.") from None
+        except IndexError:  # which also ends a loop over the stack
+            raise IndexError(f"A stack of {self.shape[0]} matrices has none at index {index}.") from None
         if isinstance(chosen, range) and (chosen.step != 1 or not chosen):
             raise InputError("A slice of a stack has a step of 1 and is not empty. kirigemm.quant.stack copies others.")
         index = slice(chosen.start, chosen.stop) if isinstance(chosen, range) else chosen
@@ -248,6 +254,13 @@ def packed(xp: Namespace, matrices: Iterable[Parts], shape: tuple[int, ...], enc
     for parts, out in zip(matrices, data if stack else [data], strict=True):
         _parts.pack(xp, parts, out)
     return QuantizedMatrix(data, shape, encoding)
+
+
+def _pinned(index: int | slice) -> int | slice:
+    """Gives an index in plain integers, where torch.compile may have made them symbolic."""
+    if not isinstance(index, slice):
+        return operator.index(index)
+    return slice(*(None if each is None else operator.index(each) for each in (index.start, index.stop, index.step)))
 
 
 def _is_encoding(encoding: object) -> bool:
