@@ -46,10 +46,12 @@ def test_every_config_is_within_rounding_of_float64_and_repeats_its_bits(sparse,
     # Half a unit in the output's last place, and a few of fp32's on the sum of the magnitudes.
     bound = torch.finfo(dtype).eps / 2 * expected.abs() + 2**-19 * (x.double().abs() @ dense.double().abs().T)
     output = cases.GuardedOutput(m, n, dtype, "rows")
-    for config in cases.every_config(m, n, sparse):
+
+    def is_near_and_repeats(config):
         product = output.multiply(x, w, config)
-        assert bool(((product.double() - expected).abs() <= bound).all()), config
-        assert torch.equal(output.multiply(x, w, config), product), config
+        return ((product.double() - expected).abs() <= bound) & (output.multiply(x, w, config) == product)
+
+    assert not cases.failing(cases.every_config(m, n, sparse), is_near_and_repeats)
 
 
 @either_sparsity

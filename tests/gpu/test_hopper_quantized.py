@@ -27,8 +27,8 @@ def test_every_config_is_exact_on_integers(case):
 def test_every_code_is_scaled_exactly_and_rounded_once(case):
     w, dense = hopper_quantized.weight(case, (2, 200, 640), small=False, exact=False)
     x, _, _ = hopper_quantized.activations(case, torch.eye(640, device="cuda"))
-    for config in case.configs()[::7]:
-        assert torch.equal(kg.linear(x, w, config=config), dense.float().to(x.dtype).mT), config
+    expected = dense.float().to(x.dtype).mT
+    assert not hopper_cases.failing(case.configs()[::7], lambda config: kg.linear(x, w, config=config) == expected)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.stride == 1], ids=str)

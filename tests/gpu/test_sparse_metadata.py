@@ -12,6 +12,8 @@ import kirigemm as kg
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
 
+from support.hopper_cases import failing  # noqa: E402
+
 REPEATS = 20
 
 
@@ -32,11 +34,11 @@ def test_every_sparse_config_is_exact_every_time(m, n, k):
     with ThreadPoolExecutor(8) as pool:  # compiling is most of the test's time
         list(pool.map(lambda config: kg.linear(x, ws, config=config), one_per_kernel))
     outs = torch.empty(REPEATS, m, n, dtype=x.dtype, device="cuda")
-    wrong = {}
-    for config in configs:
+
+    def is_exact(config):
         outs.fill_(float("nan"))
         for out in outs:
             kg.linear(x, ws, out=out, config=config)
-        if count := int((outs != expected).sum()):
-            wrong[str(config)] = count
-    assert not wrong
+        return outs == expected
+
+    assert not failing(configs, is_exact)

@@ -87,19 +87,27 @@ class GuardedOutput:
         self.out = self.inside.mT if layout == "columns" else self.inside
 
     def multiply(self, x, w, config, **keywords):
-        """The product, written over NaN. Fails if anything outside it changed."""
+        """Gives the product, written over NaN. It is all NaN if anything outside it changed."""
+        self.frame.fill_(GUARD)
         self.inside.fill_(torch.nan)
         product = kg.linear(x, w, out=self.out, config=config, **keywords).clone()
         self.inside.fill_(GUARD)
-        assert bool((self.frame == GUARD).all()), f"{config} wrote outside its output"
-        return product
+        return product.where((self.frame == GUARD).all(), torch.nan)
+
+
+def failing(configs, check):
+    """Names the configs for which `check` gives a tensor with a false element. It waits for the card only once."""
+    passed = torch.zeros(len(configs), dtype=torch.bool, device=DEVICE)
+    for place, config in enumerate(configs):
+        passed[place] = check(config).all()
+    return [str(config) for config, has_passed in zip(configs, passed.tolist(), strict=True) if not has_passed]
 
 
 def inexact_configs(m, n, k, sparse, dtype, layout, configs):
     x, w, dense = operands(m, n, k, sparse, dtype, integers=True)
     expected = (x.double() @ dense.double().T).to(dtype)
     output = GuardedOutput(m, n, dtype, layout)
-    return [str(config) for config in configs if not torch.equal(output.multiply(x, w, config), expected)]
+    return failing(configs, lambda config: output.multiply(x, w, config) == expected)
 
 
 def _sanitizer_workload(stride):

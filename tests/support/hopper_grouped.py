@@ -129,12 +129,12 @@ def inexact_configs(case, m, n, k, ends, configs, groups=Groups(), run=_on_card)
     launches = {config: hopper.launch(gemm, config, kg.gpu("h200")).launches[0] for config in configs}
     jit.compile_all({launch.source for launch in launches.values()}, "sm_90")
 
-    def is_exact(launch):
+    def is_exact(config):
         frame.fill_(cases.GUARD)[64 : 64 + (m if groups.clears_rest else start)] = torch.nan
-        run(launch, arrays)
-        return torch.equal(frame, expected)
+        run(launches[config], arrays)
+        return frame == expected
 
-    return [str(config) for config, launch in launches.items() if not is_exact(launch)]
+    return cases.failing(launches, is_exact)
 
 
 def _sanitizer_workload(stride):

@@ -141,9 +141,9 @@ def inexact_configs(case, m, n, k, out_layout, configs, batched=False):
     def is_exact(config):
         frame.copy_(before)
         kg.matmul(x, weight.T if case.sparse else weight.mT, out=inside(frame), config=config, **keywords)
-        return torch.equal(frame.double(), after)
+        return frame.double() == after
 
-    return [str(config) for config in configs if not is_exact(config)]
+    return cases.failing(configs, is_exact)
 
 
 def _sanitizer_workload(stride):

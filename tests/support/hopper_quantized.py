@@ -95,7 +95,7 @@ def inexact_configs(case, m, n, k, layout, configs, batched=False):
     x, keywords, values = activations(case, torch.randint(-2, 3, (*batch, m, k), device=cases.DEVICE), layout == "rows")
     dtype = torch.float16 if case.x is FP16 else torch.bfloat16
     expected, output = (values @ dense.mT).to(dtype), cases.GuardedOutput(m, n, dtype, layout, batch)
-    return [str(config) for config in configs if not torch.equal(output.multiply(x, w, config, **keywords), expected)]
+    return cases.failing(configs, lambda config: output.multiply(x, w, config, **keywords) == expected)
 
 
 def _sanitizer_workload(stride):
