@@ -144,3 +144,9 @@ def test_a_bad_index_or_count_of_scales_is_told_what_the_stack_has():
         from_checkpoint(tensors, config)[3]
     with pytest.raises(InputTypeError, match="one integer or slice"):
         from_checkpoint(tensors, config)[:, :8]
+
+
+@pytest.mark.parametrize("join", [stack, concatenate])
+def test_matrices_from_different_types_expand_to_one_that_holds_them_all(join):
+    small, large = torch.ones(4, 16).half(), torch.full((4, 16), 2.0**20).bfloat16()
+    assert join([quantize(small, "mxfp4"), quantize(large, "mxfp4")]).to_dense().max() == 2**20

@@ -210,7 +210,8 @@ def stack(matrices: Iterable[QuantizedMatrix]) -> QuantizedMatrix:
     with namespace_of(first._checked_data()) as xp:
         data = xp.module.stack([matrix.data for matrix in given])
     cuts = any(matrix._cuts_gradient for matrix in given)
-    return replace(first, data=data, shape=(len(given), *first.shape), origins=origins, _cuts_gradient=cuts)
+    shape = (len(given), *first.shape)
+    return replace(first, data=data, shape=shape, dtype=_dtype_of(given), origins=origins, _cuts_gradient=cuts)
 
 
 @eager
@@ -233,7 +234,13 @@ def concatenate(matrices: Iterable[QuantizedMatrix]) -> QuantizedMatrix:
     origins = tuple(origin for matrix in given for origin in matrix.origins)
     origins = origins if all(matrix.origins for matrix in given) else ()
     cuts = any(matrix._cuts_gradient for matrix in given)
-    return replace(joined, dtype=first.dtype, origins=origins, _cuts_gradient=cuts)
+    return replace(joined, dtype=_dtype_of(given), origins=origins, _cuts_gradient=cuts)
+
+
+def _dtype_of(matrices: Sequence[QuantizedMatrix]) -> str:
+    """Gives a type for `to_dense` that holds what each matrix's own does."""
+    first, *others = {matrix.dtype for matrix in matrices}
+    return "fp32" if others else first
 
 
 def _alike(matrices: Iterable[QuantizedMatrix]) -> Sequence[QuantizedMatrix]:
