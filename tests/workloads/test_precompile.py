@@ -175,3 +175,7 @@ def test_it_fails_when_it_can_keep_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("KIRIGEMM_CACHE_DIR", str(saved(tmp_path, "a file") / "cache"))
     outcome = kirigemm("precompile", "1x8x8", "--gpu", "h200")
     assert (outcome.status, "Cannot write" in outcome.stderr) == (1, True)
+
+
+def test_groups_take_no_c():
+    assert "takes no c" in kirigemm("precompile", "16x64x128", "--gpu", "h200", "--groups", "4", "--c").error()

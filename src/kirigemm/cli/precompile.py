@@ -88,6 +88,8 @@ def precompile(
         encoding = encoding._replace(scale=scale_type, reordered=reordered)
     elif group_size is not None or zero_points or scale_dtype or reordered:
         raise InputError("--group-size, --zero-points, --scale-dtype and --reordered need --quant.")
+    if groups and c:
+        raise InputError("--groups compiles for grouped_linear, which takes no c.")
     limits = selection.limits(sm_budget, batch_invariant)
     form = CallForm(
         sparse=sparse,
