@@ -115,12 +115,48 @@ def test_experts_and_their_adapter_are_never_parted_by_quantising(tmp_path):
     config = peft.LoraConfig(
         target_modules=["q_proj"], target_parameters=["experts.down_proj"], init_lora_weights=False
     )
+    torch.manual_seed(0)
     tuned = peft.get_peft_model(small("mixtral"), config)
     tuned.save_pretrained(tmp_path)
     expected = logits(tuned)
     assert distance(logits(quantized(tuned, "int8")), expected) < 0.05
-    with pytest.warns(RuntimeWarning), pytest.raises(UnsupportedError, match="compressed experts cannot take"):
-        peft.PeftModel.from_pretrained(quantized(small("mixtral"), "int8"), tmp_path)
+    base = quantized(small("mixtral"), "int8")
+    with pytest.raises(UnsupportedError, match="has not adapted those experts"):
+        base.load_state_dict({"model.layers.0.mlp.experts.lora_A.default.weight": torch.ones(1)}, strict=False)
+    reloaded = [peft.PeftModel.from_pretrained(each, tmp_path) for each in (expanded(base), base)]
+    assert distance(*map(logits, reloaded)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [
+        ("qwen3_moe", {"target_modules": "all-linear"}),
+        ("gpt_oss", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}),
+        ("llama4_text", {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}),
+    ],
+)
+def test_lora_on_frozen_experts_trains_as_on_their_values_and_leaves_them_compressed(kind, targets):
+    base, tuned = quantized(small(kind), "int4"), []
+    for each in (expanded(base), base):
+        torch.manual_seed(0)
+        tuned.append(peft.get_peft_model(each, peft.LoraConfig(init_lora_weights=False, **targets)))
+    assert distance(*map(logits, tuned)) < 1e-5
+    assert distance(*map(gradients, tuned)) < 1e-4
+    assert torch.equal(logits(copy.deepcopy(tuned[1])), logits(tuned[1]))
+    expected = logits(tuned[0])
+    assert distance(*(logits(each.unload()) for each in map(copy.deepcopy, tuned))) < 1e-5
+    assert {each.dtype for name, each in base.named_buffers() if ".experts." in name} == {torch.uint8}
+    with pytest.raises(UnsupportedError, match="decompress"):
+        copy.deepcopy(tuned[1]).merge_and_unload()
+    kgt.decompress(tuned[1])
+    assert distance(logits(tuned[1].merge_and_unload()), expected) < 1e-5
+
+
+@pytest.mark.parametrize(("option", "name"), [("target_parameters", "v_proj.weight"), ("modules_to_save", "mlp")])
+def test_a_compressed_layer_that_peft_cannot_train_is_not_passed_over(option, name):
+    config = peft.LoraConfig(target_modules=["q_proj"], **{option: [name]})
+    with pytest.raises(UnsupportedError, match=option):
+        peft.get_peft_model(models.sparsified(small("llama"))[0], config)
 
 
 def test_the_fp8_layers_that_transformers_loads_are_taken_as_they_are(tmp_path):

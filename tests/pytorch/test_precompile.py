@@ -5,14 +5,17 @@ import random
 
 import pytest
 import torch
+from support.models import logits, tokens
 from support.moe_models import hollow, small
 
 import kirigemm as kg
 import kirigemm.torch as kgt
 from kirigemm import jit
 from kirigemm.dispatch import multiply
+from kirigemm.dtypes import BF16
 from kirigemm.errors import UnavailableError
-from kirigemm.kernels.quantize.launches import scale_pitch
+from kirigemm.kernels.quantize.launches import expand, scale_pitch
+from kirigemm.kernels.sparsify import launches as sparse_launches
 from kirigemm.lowering.experts import ExpertLayer
 from kirigemm.lowering.steps import Lowering
 from kirigemm.torch import _finishing, _quantized
@@ -69,6 +72,33 @@ def test_no_length_needs_a_kernel_that_was_not_listed(kind, format, sizes, monke
                 ids = torch.zeros(length, model.config.num_experts_per_tok, dtype=torch.int64)
                 experts(torch.empty(length, model.config.hidden_size, dtype=torch.bfloat16), ids, ids.bfloat16())
     assert len(needed) > 10
+    assert [source.entry for source in needed - listed] == []
+
+
+@pytest.mark.parametrize("format", [None, "int4", "2:4"])
+def test_inputs_that_lie_transposed_and_weights_that_the_model_reads_need_no_other_kernel(format, monkeypatch):
+    model, listed, needed, lowering = small("mamba", torch.bfloat16), set(), set(), Lowering(kg.gpu("h200"))
+    if format == "2:4":
+        kgt.sparsify(model, "magnitude", progress=False)
+    elif format:
+        kgt.quantize(model, format, progress=False)
+    kgt.accelerate(model)
+    monkeypatch.setattr(jit, "compile_all", lambda sources, arch, show: listed.update(sources) or 0)
+    kgt.precompile(model, "h200")
+
+    def only_lowered(checked, launches):
+        needed.update(lowering.steps(checked.product).sources)
+        return torch.zeros(checked.shape, dtype=torch.bfloat16)
+
+    monkeypatch.setattr(multiply, "execute", only_lowered)
+    for shape in [(1, 1), (1, 7), (1, 16), (3, 5)]:
+        logits(model, tokens(*shape))
+    if format:
+        matrix = model.backbone.layers[0].mixer.dt_proj.matrix
+        n, k = matrix.shape
+        sparse = format == "2:4" and sparse_launches.expand(sparse_launches.WeightShape(n, k), "bfloat16")
+        needed.add((sparse or expand(matrix.encoding, n, k, BF16, k)).source)
+    assert len(needed) > 1
     assert [source.entry for source in needed - listed] == []
 
 

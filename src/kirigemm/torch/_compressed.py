@@ -11,14 +11,15 @@ from kirigemm.errors import InputError, InputTypeError, UnsupportedError
 from kirigemm.ops import linear
 from kirigemm.sparse import SparseMatrix
 from kirigemm.torch import _format
+from kirigemm.torch._adapters import ListedForPeft
 from kirigemm.torch._format import STORED_TYPES, SparseWeight
-from kirigemm.torch._products import dense_product, float32_product, on_nested
+from kirigemm.torch._products import by_rows, dense_product, float32_product, on_nested
 from kirigemm.torch._stand_ins import FROZEN, CompressedWeight, SavedWeight, StandIn
 
 SPARSE_MARK = "kirigemm_sparse"  # in a state dict's metadata, which torch.save keeps and other loaders ignore
 
 
-class CompressedLayer(nn.Module):
+class CompressedLayer(ListedForPeft):
     """This is a linear layer whose frozen weight lies in a compact format, and looks like a dense one from outside.
 
     A concrete class also derives from the layer that it replaces, nn.Linear or Conv1D, which is how PEFT knows it.
@@ -87,9 +88,9 @@ class SparseLayer(CompressedLayer):
         if asked is None and input.dtype is not self.dtype:
             raise InputTypeError(f"The input is {input.dtype}, but the layer is {self.dtype}.")
         if asked is stored or self.dtype is stored:
-            y: Tensor = linear(input, self.matrix, bias=self.bias)
+            y: Tensor = linear(by_rows(input), self.matrix, bias=self.bias)
             return y
-        x = input.float()  # the CPU expands a sparse operand in any case, so there one product is enough
+        x = by_rows(input).float()  # the CPU expands a sparse operand in any case, so there one product is enough
         y = dense_product(x, self.to_dense(), None) if x.is_cpu else float32_product(x, self._held())
         return (y if self.bias is None else y + self.bias).to(asked or self.dtype)
 

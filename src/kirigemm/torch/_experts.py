@@ -15,6 +15,7 @@ from kirigemm import operators
 from kirigemm.errors import UnsupportedError
 from kirigemm.ops import experts, grouped_linear
 from kirigemm.torch import _gates
+from kirigemm.torch._adapters import ListedForPeft
 from kirigemm.torch._frozen import FrozenModule, FrozenWeight
 from kirigemm.torch._quantized import fp8_pays
 from kirigemm.torch._stand_ins import FROZEN, StandIn
@@ -104,7 +105,7 @@ class Experts(_Adapted):
         return (y.float() * weights[..., None]).sum(1).to(x.dtype)
 
 
-class FrozenExperts(Experts, FrozenModule):
+class FrozenExperts(Experts, FrozenModule, ListedForPeft):
     """Runs stacked experts of which one weight or both are quantised or 2:4.
 
     Gradients reach the inputs and the biases.
@@ -131,8 +132,8 @@ class FrozenExperts(Experts, FrozenModule):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if any(key.startswith((prefix + "lora_", prefix + "base_layer.")) for key in state):  # PEFT would pass over it
             raise UnsupportedError(
-                f"The adapter changes {prefix[:-1]!r}, but compressed experts cannot take one. Leave them dense with "
-                "exclude='*.experts', or call kirigemm.torch.decompress(model) first."
+                f"The adapter changes {prefix[:-1]!r}, but PEFT has not adapted those experts. Name their weights in "
+                "the adapter's target_parameters, or call kirigemm.torch.decompress(model) first."
             )
         super()._load_from_state_dict(state, prefix, *rest)
 

@@ -16,6 +16,7 @@ from kirigemm.hardware import Gpu
 from kirigemm.hardware.present import GpuLike, present_gpu, resolve
 from kirigemm.kernels.gemm import X_SCALE_COLUMNS
 from kirigemm.kernels.quantize import launches
+from kirigemm.kernels.sparsify import launches as sparse_launches
 from kirigemm.launch import Source
 from kirigemm.lowering import any_size
 from kirigemm.lowering.steps import Lowering
@@ -110,6 +111,11 @@ def _of_linear(layer: Any, device: torch.device, card: Gpu, found: set[Source]) 
     x = torch.empty((2, k), dtype=dtype, device=device)
     if 0 not in weight.shape:
         yield _Need(product(x[:1]), product(x), exact)
+        # Some models, such as Mamba, multiply by a layer's weight themselves, which expands it.
+        if isinstance(layer, QuantizedLayer):
+            found.add(launches.expand(weight.encoding, weight.shape[0], k, as_dtype(dtype), k).source)
+        elif compressed:
+            found.add(sparse_launches.expand(sparse_launches.WeightShape(*weight.shape), weight.dtype).source)
     if rounds:
         found.add(launches.quantize_activations(2, k, as_dtype(dtype), (k, 1)).source)
         scales = x.new_empty((ceil_div(k, X_SCALE_COLUMNS), launches.scale_pitch(2)), dtype=torch.float32).T[:2]

@@ -15,13 +15,18 @@ from kirigemm.torch._format import SparseWeight
 _BF16_BITS = -(1 << 16)  # the half of a float32 that a bfloat16 holds
 
 
+def by_rows(x: Tensor) -> Tensor:
+    """Copies an input that lies transposed or in slices, since only kernels for contiguous ones are compiled ahead."""
+    return x.contiguous() if x.layout is torch.strided else x
+
+
 def dense_product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
     """Computes `F.linear`. What kirigemm does not run, the layer still must, as it did before it was converted."""
     if x.is_nested:
         return on_nested(lambda rows: dense_product(rows, weight, bias, transposed), x)
     tf32 = x.dtype is torch.float32 and allows_tf32() and x.is_cuda
     try:
-        y: Tensor = (matmul if transposed else linear)(x, weight, bias=bias, tf32=tf32)
+        y: Tensor = (matmul if transposed else linear)(by_rows(x), weight, bias=bias, tf32=tf32)
     except UnsupportedError as error:
         if not torch.compiler.is_compiling():
             warnings.warn(f"A layer is running on torch's own product. {error}", stacklevel=1)

@@ -14,7 +14,7 @@ from kirigemm.problem import Problem
 from kirigemm.quant import quantize_activations
 from kirigemm.torch._compressed import CompressedLayer
 from kirigemm.torch._frozen import FrozenModule, FrozenWeight
-from kirigemm.torch._products import dense_product, on_nested
+from kirigemm.torch._products import by_rows, dense_product, on_nested
 
 # With no more rows for each matrix than one instruction takes, a product waits for its weight, so FP8 gains nothing.
 FP8_ROWS = 64
@@ -42,7 +42,7 @@ class QuantizedLayer(FrozenModule, CompressedLayer):
         if self._forms["weight"].takes_fp8 and fp8_pays(input, input.numel() // self.in_features, bias):
             codes, scales = quantize_activations(input.to(dtype))
             return linear(codes, weight, scale_a=scales, bias=bias, out_dtype=dtype)  # type: ignore[no-any-return]
-        return linear(input, weight, bias=bias)  # type: ignore[no-any-return]
+        return linear(by_rows(input), weight, bias=bias)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
