@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import kirigemm.torch as kgt
 from kirigemm.errors import FormatError, InputError, UnsupportedError
+from kirigemm.torch import _filling, _survey
 
 
 def loaded(folder, **options):
@@ -130,9 +131,50 @@ def test_saving_leaves_another_model_with_the_same_config_dense(tmp_path):
 
 
 def test_transformers_finds_the_experts_format_among_several(tmp_path):
-    model = quantized(quantized(small("mixtral"), "int8", exclude="*.experts"), "int4")
+    model = small("qwen3_moe", num_hidden_layers=2, mlp_only_layers=[0], num_experts=2)  # most layers are no expert's
+    quantized(quantized(model, "int8", exclude="*.experts"), "int4").save_pretrained(tmp_path)
+    assert distance(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "share"),
+    [("mixtral", "int4", 0.96), ("mixtral", "fp8_block", 0.17), ("llama", "fp8_block", 0.43)],
+)
+def test_transformers_reads_sides_that_are_no_multiple_of_128(kind, format, share, tmp_path):
+    model = quantized(small(kind, intermediate_size=192), format)
     model.save_pretrained(tmp_path)
     assert distance(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model)) < 1e-5
+    assert share_quantized(loaded(tmp_path)) == pytest.approx(share, abs=0.011)
+
+
+def test_the_weights_that_rwkv_rescales_as_it_runs_stay_dense(tmp_path, monkeypatch):
+    def rwkv():
+        return small("rwkv", num_hidden_layers=2, rescale_every=1)
+
+    assert distance(*map(logits, models.sparsified(rwkv()))) < 1e-5
+    model = quantized(rwkv(), "int8")
+    model.save_pretrained(tmp_path)
+    assert distance(logits(loaded(tmp_path)), logits(model)) < 1e-5
+    with monkeypatch.context() as patch:  # as another tool would quantise it
+        patch.setattr(_survey, "_REWRITTEN", {})
+        model = quantized(rwkv(), "int8")
+    model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="so they are dense"):
+        assert distance(logits(loaded(tmp_path)), logits(expanded(model))) < 1e-5
+
+
+@pytest.mark.skipif(_filling._malloc_trim is None, reason="needs glibc")
+def test_the_largest_weights_load_first_and_freed_memory_goes_back_after_each(tmp_path, monkeypatch):
+    quantized(small("mixtral"), "nvfp4").save_pretrained(tmp_path)
+    events, load = [], _filling._Filling.load
+    monkeypatch.setattr(_filling, "_malloc_trim", lambda pad: events.append("trim"))
+    monkeypatch.setattr(
+        _filling._Filling, "load", lambda self, key, *rest: load(self, key, *rest) or events.append(key)
+    )
+    loaded(tmp_path)
+    loads = [index for index, event in enumerate(events) if event != "trim"]
+    assert events[loads[0]].endswith("gate_up_proj")
+    assert {events[index + 1] for index in loads} == {"trim"}
 
 
 @pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "W8A16", "FP8_BLOCK", "FP8", "NVFP4A16", "MXFP4A16"])

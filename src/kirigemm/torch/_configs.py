@@ -96,7 +96,8 @@ def of_model(layers: Mapping[tuple[str, ...], Config], left: list[str]) -> Confi
         group = group | {"format": group.get("format") or config["format"], "targets": []}
         targets.setdefault(json.dumps(group), []).extend(names)
     groups = [json.loads(group) | {"targets": names} for group, names in targets.items()]
-    groups.sort(key=lambda group: -len(group["targets"]))  # transformers reads experts by the first group
+    # transformers reads experts by the first group.
+    groups.sort(key=lambda group: (-sum(".experts." in name for name in group["targets"]), -len(group["targets"])))
     groups[0]["targets"] = ["Linear"]  # a layer's own name counts for more than its class
     formats = {group["format"] for group in groups}
     return first | {

@@ -1,6 +1,5 @@
 """Finds a checkpoint's weights among its tensors, and reads them one at a time."""
 
-import mmap
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -63,19 +62,12 @@ def entries_of(tensors: list[source.Tensor], quantized: bool) -> list[Entry]:
     return entries
 
 
-def read(tensors: Sequence[source.Tensor], passing: bool = False) -> Tensor:
-    """Stacks tensors of one kind. They are read and not mapped, so a file's pages do not count as the process's.
-
-    A `passing` stack gets pages of its own, since malloc would keep its memory as a hole between the weights.
-    """
+def read(tensors: Sequence[source.Tensor]) -> Tensor:
+    """Stacks tensors of one kind. They are read and not mapped, so a file's pages do not count as the process's."""
     first = tensors[0]
     if first.dtype not in _TYPES:
         raise UnsupportedError(f"The tensor {first.name!r} is {first.dtype}, which is not read.")
-    size_bytes = len(tensors) * first.size_bytes
-    if passing and size_bytes:
-        rows = torch.frombuffer(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE), dtype=torch.uint8).view(len(tensors), -1)
-    else:
-        rows = torch.empty((len(tensors), first.size_bytes), dtype=torch.uint8, device="cpu")
+    rows = torch.empty((len(tensors), first.size_bytes), dtype=torch.uint8, device="cpu")
     for tensor, row in zip(tensors, rows.numpy(), strict=True):
         if (tensor.dtype, tensor.shape) != (first.dtype, first.shape):
             raise FormatError(f"The experts' tensors {first.name!r} and {tensor.name!r} differ in shape or type.")

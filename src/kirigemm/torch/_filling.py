@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import re
 import warnings
 from collections import defaultdict
@@ -30,6 +31,7 @@ from kirigemm.torch._survey import Layer, survey
 Sources = list[tuple[Entry, Place]]
 # Older files hold what models now compute, and the scales of activations and caches, which stay in the model's type.
 _UNUSED = (r"(rotary_emb\.inv_freq|position_ids|attn\.(masked_)?bias)$", r"\.([kvq]|input|output)_(scale|zero_point)$")
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def fill(
@@ -41,8 +43,10 @@ def fill(
     targets = filling.match(entries, conversions + _names.llama4_experts() * any(map(is_llama4, model.modules())))
     filling.prepare(targets)
     with progress("Loading") if shown else contextlib.nullcontext() as show:
-        for done, (key, sources) in enumerate(targets.items(), 1):
-            filling.load(key, sources)
+        # The largest come first, while there is most room for the copies that loading them takes.
+        for done, key in enumerate(sorted(targets, key=lambda key: -filling.empty[key].numel()), 1):
+            filling.load(key, targets[key])
+            filling.trim()
             if show:
                 show(done, len(targets), key)
     filling.tie()
@@ -103,10 +107,11 @@ class _Filling:
 
     def load(self, key: str, sources: Sources) -> None:
         (entry, place), layer = sources[0], self.layers.get(key)
-        is_quantized = all(each.quantized for each, _ in sources)
-        if layer is not None and is_quantized and (turned := _is_turned(layer, entry, place)) is not None:
+        stays_quantized = all(each.quantized for each, _ in sources) and not (layer and layer.rewritten)
+        if layer is not None and stays_quantized and (turned := _is_turned(layer, entry, place)) is not None:
             with _naming(entry.name):
                 pieces = [self._matrix(run, key, place.stacks_experts, turned) for run in _runs(sources)]
+                self.trim()
                 matrix = quant.concatenate(pieces) if len(pieces) > 1 else pieces[0]
             _check_shape(entry.name, matrix.shape, weight_shape(layer.module, layer.shape))
             make_frozen(layer.module, layer.attribute, FrozenWeight(matrix, self._type_of(key)))
@@ -127,6 +132,11 @@ class _Filling:
                 made = converter.convert(key, model=self.model, config=self.model.config)
             for name, values in made.items():
                 self._set(name, values[0] if isinstance(values, list) else values, entry.name)
+
+    def trim(self) -> None:
+        """Gives freed memory back to the system. glibc would keep it, as holes between the weights on the host."""
+        if self.device.type == "cpu" and _malloc_trim:
+            _malloc_trim(ctypes.c_size_t(0))
 
     def tie(self) -> None:
         """Ties what the config ties, unless the checkpoint holds both with different values."""
@@ -166,7 +176,7 @@ class _Filling:
         for short in dict.fromkeys(short for entry in run for short in entry.parts):
             if lacking := [entry.name.removesuffix("weight") + short for entry in run if short not in entry.parts]:
                 raise FormatError(f"The checkpoint lacks {listed(lacking)}.")
-            stack = _files.read([entry.parts[short] for entry in run], passing=True).to(self.device)
+            stack = _files.read([entry.parts[short] for entry in run]).to(self.device)
             stack = stack.mT.contiguous() if turned and stack.ndim == 4 else stack
             tensors[short] = stack if stacked else stack[0]
         names = (name.removesuffix(".weight") for name in (run[0].name, key))

@@ -1,5 +1,6 @@
 """`quantize` decides which layers to round, and takes each from dense to quantised."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,9 +13,10 @@ from kirigemm.errors import InputError
 from kirigemm.formats.quantized import GROUP_COLUMNS
 from kirigemm.problem import _flag
 from kirigemm.quant.weights import encoding_for
+from kirigemm.torch._experts import stack_names
 from kirigemm.torch._finishing import finish
 from kirigemm.torch._frozen import FrozenWeight
-from kirigemm.torch._layers import make_frozen, weight_of
+from kirigemm.torch._layers import make_frozen, weight_of, weight_shape
 from kirigemm.torch._report import LayerReport, Report, showing
 from kirigemm.torch._survey import Layer, matching, survey
 
@@ -69,7 +71,7 @@ def _round(layer: Layer, format: str, group_size: int | None, zero_points: bool)
     if not weight.any():
         return layer.report("left", "its weight is all zeros")  # so it is yet to be trained
     if group_size is None and format == "int4":  # other tools refuse a row whose last group is partial
-        group_size = max((size for size in GROUP_COLUMNS if size and weight.shape[-1] % size == 0), default=None)
+        group_size = max((size for size in GROUP_COLUMNS if size and _inputs(layer) % size == 0), default=None)
     # A checkpoint holds gate and up apart, so no block may span both.
     apart = format == "fp8_block" and layer.attribute == "gate_up_proj" and weight.shape[-2] % 256
     try:
@@ -81,6 +83,14 @@ def _round(layer: Layer, format: str, group_size: int | None, zero_points: bool)
     error_of_weight = _error(weight, frozen.matrix)
     make_frozen(layer.module, layer.attribute, frozen)
     return layer.report("quantized", weight_error=error_of_weight)
+
+
+def _inputs(layer: Layer) -> int:
+    """Gives the count that a group must divide. Both stacks count, since transformers reads all experts alike."""
+    if not layer.is_stack:
+        return layer.shape[1]
+    shapes = (getattr(layer.module, name).shape for name in stack_names(layer.module))
+    return math.gcd(*(weight_shape(layer.module, shape)[-1] for shape in shapes))
 
 
 def _error(weight: Tensor, matrix: quant.QuantizedMatrix) -> float:

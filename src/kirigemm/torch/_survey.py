@@ -21,6 +21,8 @@ from kirigemm.torch._report import LayerReport
 
 _ROLES = (LayerKind.ADAPTER, LayerKind.HEAD, LayerKind.EMBEDDING, LayerKind.ROUTER)
 _ATTENTION = "nn.MultiheadAttention multiplies by it without calling a layer"
+# These modules of transformers write to one layer's weight as they run, so it cannot be frozen.
+_REWRITTEN = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value", "Gemma3nTextAltUp": "prediction_coefs"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,7 @@ class Layer:
     tied: bool = False  # another module has the same weight
     adapter: bool = False  # PEFT trains it, so it must never be pruned or frozen
     attribute: str | None = None  # the weight's name in `module`, if that is no linear layer or embedding
+    rewritten: bool = False  # the model changes the weight in place as it runs
 
     @property
     def multiplies(self) -> bool:
@@ -58,6 +61,8 @@ class Layer:
         """Says why a layer without an obstacle cannot be pruned, rounded or compressed, if it cannot."""
         if self.adapter or self.is_compressed:
             return "adapter" if self.adapter else "already compressed"
+        if self.rewritten:
+            return "the model writes to its weight as it runs"
         if self.is_stack and "base_layer" in self.name.split("."):
             return "an adapter adds to its dense weight"
         if getattr(self.module, self.attribute or "weight").is_meta:
@@ -82,6 +87,7 @@ def survey(model: nn.Module) -> list[Layer]:
     holders = Counter(_identity(p) for module in modules.values() for p in module.parameters(recurse=False))
     adapters = {part for module in modules.values() for part in _adapter_parts(module)}
     uncalled = {module.out_proj for module in modules.values() if isinstance(module, nn.MultiheadAttention)}
+    rewritten = {part for module in modules.values() for part in _rewritten_parts(module)}
     within_layers = {part for name in shapes for part in modules[name].modules()}
     # Whatever its name, a last layer that follows the repeated blocks is a head.
     last = next((name for name in reversed(shapes) if modules[name] not in adapters), "")
@@ -94,7 +100,7 @@ def survey(model: nn.Module) -> list[Layer]:
             tied = weight is not None and (holders[_identity(weight)] > 1 or (not name and _is_shared(weight)))
             obstacle = _ATTENTION if module in uncalled else _obstacle(module)
             role = kind.value if kind in _ROLES else None
-            yield Layer(name, module, shapes[name], obstacle, role, tied, module in adapters)
+            yield Layer(name, module, shapes[name], obstacle, role, tied, module in adapters, None, module in rewritten)
         elif module not in within_layers:
             stacks = _stacks(module)
             for attribute, shape in {**stacks, **_other_weights(module, stacks)}.items():
@@ -133,6 +139,11 @@ def _adapter_parts(module: nn.Module) -> Iterator[nn.Module]:
     for name in (*getattr(type(module), "adapter_layer_names", ()), "modules_to_save", "prompt_encoder"):
         if (child := module._modules.get(name)) is not None:
             yield from child.modules()
+
+
+def _rewritten_parts(module: nn.Module) -> Iterable[nn.Module]:
+    child = module._modules.get(_REWRITTEN.get(type(module).__name__, ""))
+    return () if child is None else child.modules()
 
 
 def _stacks(module: nn.Module) -> Mapping[str, tuple[int, ...]]:

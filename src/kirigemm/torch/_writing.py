@@ -17,7 +17,9 @@ from transformers.core_model_loading import PrefixChange, revert_weight_conversi
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers.base import HfQuantizer
 
+from kirigemm.arithmetic import ceil_div
 from kirigemm.quant import QuantizedMatrix, _cutting
+from kirigemm.quant._schemes import standard_config
 from kirigemm.torch import _configs, _fp8, _names
 from kirigemm.torch._configs import COMPRESSED_TENSORS, Config
 from kirigemm.torch._experts import is_llama4, is_transposed
@@ -143,6 +145,8 @@ class _Weights:
             method, group, k = config.get("quant_method"), matrix.encoding.group_columns, matrix.shape[-1]
             if method == COMPRESSED_TENSORS and group and k % group and matrix.encoding.group_rows == 1:
                 continue  # compressed-tensors refuses a partial group
+            if method == "fp8" and _is_misread(matrix, config):
+                continue
             place = self.to_file.place(key, reverse=True)
             if attribute != "weight":
                 found = self._stack(key, module, matrix, config, place)
@@ -187,6 +191,19 @@ class _Weights:
                 name.removesuffix("weight"), pieces[patterns.index(place.pattern)][_names.expert_of(name)]
             )
         return _Written(tensors, tuple(name.removesuffix(".weight") for name in names), config)
+
+
+def _is_misread(matrix: QuantizedMatrix, config: Config) -> bool:
+    """Says whether `quantize` made partial FP8 blocks that transformers would take for whole ones of another size.
+
+    Without a GPU it divides each side evenly among the scales, and raises only if it cannot.
+    """
+    origin = matrix.origins[0]
+    block, sides = origin.scheme.group_rows, (origin.rows, matrix.shape[-1])
+    if block == 1 or config != standard_config(matrix.encoding._replace(group_rows=block)):
+        return False  # it is written as its checkpoint had it
+    is_partial = any(side > block and side % block for side in sides)
+    return is_partial and not any(side % ceil_div(side, block) for side in sides)
 
 
 def _named(prefix: str, matrix: QuantizedMatrix) -> dict[str, Tensor]:
