@@ -112,6 +112,17 @@ def test_mixed_formats_an_untied_head_and_a_decompressed_model_are_saved_truly(t
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
 
 
+def test_a_quantised_model_saves_the_state_that_it_is_given(tmp_path):
+    model, other = quantized(small("llama"), "int8"), small("llama")
+    changed = {key: -other.state_dict()[key] for key in ("model.norm.weight", "model.layers.0.mlp.up_proj.weight")}
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() | changed)
+    expected = expanded(model)
+    expected.load_state_dict(changed, strict=False)
+    for each in (loaded(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)):
+        assert distance(logits(each), logits(expected)) < 1e-5
+    assert share_quantized(loaded(tmp_path)) == pytest.approx(0.77, abs=0.01)
+
+
 def test_a_decompressed_model_saves_the_state_that_it_is_given(tmp_path):
     model, other = quantized(small("mixtral"), "int8"), small("mixtral")
     model.save_pretrained(tmp_path)

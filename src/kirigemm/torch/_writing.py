@@ -6,6 +6,7 @@ standard has a quantised form is written dense, with its rounded values, so that
 
 import copy
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -51,16 +52,18 @@ class Writer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: Any, *arguments: Any, **keywords: Any) -> tuple[Any, dict[str, str]]:
+        # `save_pretrained` does not pass on its own `state_dict` argument, and replaces it with what this returns.
+        given = sys._getframe(1).f_locals.get("state_dict")
         if getattr(model, "_hf_peft_config_loaded", False):  # so only the adapters are saved
-            return None, {}
-        state = model.state_dict()
+            return given, {}
+        state = model.state_dict() if given is None else given
         for part in state.values():
             if isinstance(part, SavedPart):
                 part.data_ptr()  # which says why not
         if self._conversions is None:
             self._conversions = _conversions_of(model)
             _unshare_config(model)
-        written = dict(_Weights(model, self._conversions).written())
+        written = dict(_Weights(model, self._conversions).written(state))
         is_compressed_tensors = any(each.config["quant_method"] == COMPRESSED_TENSORS for each in written.values())
         apart = is_compressed_tensors and any(map(is_llama4, model.modules()))
         conversions = self._conversions + _names.llama4_experts() * apart
@@ -92,7 +95,7 @@ def install_writer(model: nn.Module) -> None:
 
 
 def remove_writer(model: nn.Module) -> None:
-    """Lets a model that is dense again save as any other does. With a writer, it would ignore a `state_dict`."""
+    """Lets a model that is dense again save as any other does."""
     for module in model.modules():
         writer = getattr(module, "hf_quantizer", None)
         if isinstance(writer, Writer) and not any(map(_fp8.is_theirs, module.modules())):
@@ -137,9 +140,13 @@ class _Weights:
         self.to_model = _names.Names(self.conversions)
         self.to_file = _names.Names([each.reverse_transform() for each in self.conversions[::-1]])
 
-    def written(self) -> Iterator[tuple[str, _Written]]:
+    def written(self, state: dict[str, Tensor]) -> Iterator[tuple[str, _Written]]:
+        """Passes over a weight for which the state has other values than the model's, or none."""
         for key, (module, attribute) in self.weights.items():
             matrix = module._frozen(attribute).matrix
+            source = getattr(state.get(key), "source", None)
+            if source is None or source.matrix.data is not matrix.data:
+                continue
             if not isinstance(matrix, QuantizedMatrix) or not (config := _configs.of_matrix(matrix)):
                 continue
             method, group, k = config.get("quant_method"), matrix.encoding.group_columns, matrix.shape[-1]
