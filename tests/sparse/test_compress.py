@@ -144,3 +144,13 @@ def test_a_matrix_takes_any_pair_of_integers_for_its_shape():
     for shape in ((6, 8, 1, 1), (6.0, 8), 6):
         with pytest.raises(InputError, match="two integers"):
             sparse.SparseMatrix(data, shape, "fp16")
+
+
+def test_a_compiled_function_may_prune_compress_and_expand():
+    torch = pytest.importorskip("torch")
+
+    def pruned(w):
+        return sparse.compress(sparse.prune(w * 2)).to_dense() + 1
+
+    w = torch.randn(8, 32).bfloat16()
+    assert torch.equal(torch.compile(pruned, backend="aot_eager")(w), pruned(w))

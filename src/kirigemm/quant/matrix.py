@@ -14,13 +14,13 @@ from kirigemm.errors import FormatError, InputError, InputTypeError, Unsupported
 from kirigemm.formats.quantized import CODES, GROUP_COLUMNS, GROUP_ROWS, Encoding
 from kirigemm.kernels.quantize import launches
 from kirigemm.quant import _device, _origin, _parts
-from kirigemm.quant._eager import eager
 from kirigemm.quant._namespace import Namespace, namespace_of
 from kirigemm.quant._numbers import WIDE
 from kirigemm.quant._origin import Checkpoint, Origin
 from kirigemm.quant._parts import Parts
 from kirigemm.quant._reading import checked_layer
 from kirigemm.runtime.arrays import Array
+from kirigemm.runtime.eager import eager
 from kirigemm.runtime.encoded import EncodedMatrix
 
 _ALIGNMENT_BYTES = 16

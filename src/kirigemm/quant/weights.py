@@ -12,12 +12,12 @@ from kirigemm.errors import InputError, InputTypeError, UnsupportedError, unknow
 from kirigemm.formats.quantized import GROUP_COLUMNS, Encoding
 from kirigemm.problem import MAX_SIZE
 from kirigemm.quant import _device, _origin
-from kirigemm.quant._eager import eager
 from kirigemm.quant._namespace import Namespace, namespace_of
 from kirigemm.quant._numbers import INT4_ZERO, LARGEST, WIDE, any_not_finite, divide, narrow, widen
 from kirigemm.quant._parts import Parts, in_groups, row_scales
 from kirigemm.quant.matrix import QuantizedMatrix, packed
 from kirigemm.runtime import libraries
+from kirigemm.runtime.eager import eager
 from kirigemm.runtime.frozen_copies import cuts_gradient
 
 

@@ -7,6 +7,7 @@ from kirigemm.dtypes import as_dtype
 from kirigemm.errors import InputTypeError
 from kirigemm.formats.sparse import ELEMENTS, compressed_shape
 from kirigemm.runtime.arrays import Array
+from kirigemm.runtime.eager import eager
 from kirigemm.runtime.encoded import EncodedMatrix
 from kirigemm.sparse._backend import backend_for, each_matrix
 
@@ -57,6 +58,7 @@ class SparseMatrix(EncodedMatrix):
         """Gives the transpose, or that of each matrix in a stack."""
         return self._view(self._unchecked(self.data, self._swapped_shape, self.dtype, not self.transposed))
 
+    @eager
     def to_dense(self) -> Any:
         """Gives the matrix with its zeros, in the library and on the device that hold `data`."""
         data = self._checked_data()

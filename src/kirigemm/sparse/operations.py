@@ -8,6 +8,7 @@ from kirigemm.errors import InputError, InputTypeError, UnsupportedError, unknow
 from kirigemm.formats.sparse import ELEMENTS, compressed_shape, group_columns
 from kirigemm.problem import MAX_SIZE
 from kirigemm.runtime.arrays import Array
+from kirigemm.runtime.eager import eager
 from kirigemm.runtime.frozen_copies import cuts_gradient
 from kirigemm.runtime.libraries import describe
 from kirigemm.sparse._backend import backend_for, each_matrix
@@ -17,6 +18,7 @@ _METHODS = ("strip", "tile")
 _SCORE_TYPES = ("bfloat16", "float16", "float32", "float64")
 
 
+@eager
 def prune(w: Any, method: str = "strip", *, scores: Any = None) -> Any:
     """Returns a copy of `w[n, k]` that is 2:4 along k. Kept values are copied exactly, and the rest become +0.
 
@@ -40,6 +42,7 @@ def prune(w: Any, method: str = "strip", *, scores: Any = None) -> Any:
     return pruned.owner
 
 
+@eager
 def check(w: Any) -> bool:
     """Says whether each group of four in the rows of `w[n, k]` has at most two non-zeros; in float32, each pair one.
 
@@ -49,6 +52,7 @@ def check(w: Any) -> bool:
     return all(backend_for(each).first_crowded_group(each) is None for _, (each,) in _each_filled(weights))
 
 
+@eager
 def compress(w: Any) -> SparseMatrix:
     """Returns a frozen, compressed copy of `w[n, k]` on the same device. It does not prune: `w` must be 2:4 along k.
 
