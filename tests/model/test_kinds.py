@@ -30,6 +30,7 @@ def test_on_hopper_the_faster_route_is_taken_unless_bits_must_not_depend_on_m():
     fields = {"w_dtype": "int8", "scale_block": 32, "zero_points": True}
     problems = [kg.Problem(m, 8192, 8192, **fields) for m in (1, 65536)]
     assert [kg.select(problem, "h200").expands for problem in problems] == [False, True]
+    assert not any(kg.select(problem, "h200", sm_budget=100).expands for problem in problems)
     assert list(kg.select_many(problems, "h200").configs) == [kg.select(each, "h200").config for each in problems]
     invariant = kg.rank(problems[1], "h200", top=None, batch_invariant=True)
     assert {(choice.expands, choice.config.split_k, choice.config.warpgroups_k) for choice in invariant} == {(0, 1, 1)}

@@ -37,8 +37,9 @@ class Selector:
         self.family: str | None = None
         self.routes: list[Menus] = []
         for read in dict.fromkeys((kind, kind.expanded if gpu.vendor == "nvidia" else kind)):  # NVRTC builds expansion
-            # The two routes differ in their bits, and a choice between them would depend on m. A stack is too large.
-            if self.routes and (limits.batch_invariant or not limits.workspace or kind.grouped):
+            # The two routes differ in their bits, and a choice between them would depend on m. A stack is too large,
+            # and an expansion is quick only on the whole card.
+            if self.routes and (limits.batch_invariant or not limits.workspace or kind.grouped or limits.sm_budget):
                 break
             try:
                 self.family = families.running(read, gpu, self.family or family)
