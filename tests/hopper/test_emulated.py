@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import random
 import shutil
 
 import pytest
@@ -88,9 +89,13 @@ def test_a_tile_leaves_through_a_stage(card):
         assert not hopper_grouped.inexact_configs(case, 170, 512, 144, ends, configs, groups, card.run_on)
 
 
-def test_a_lent_stage_is_sent_before_it_is_used_again_when_k_is_short():
-    config = kg.Config(tile_m=192, tile_n=176, swap=False, stages=4, grid=1)
-    assert not hopper_cases.inexact_configs(192, 1056, 16, False, torch.bfloat16, "rows", [config])
+def test_many_tiles_with_a_short_k_pass_through_one_cluster():
+    """These tiles leave through a lent stage, and nothing but their own barriers keeps the warps in step."""
+    draw = random.Random(0)
+    for multicast, grid in 5 * [("none", 1), ("x", 2), ("w", 2)]:
+        stages, k, layout = draw.randint(2, 4), draw.choice((16, 16, 80)), draw.choice(("rows", "columns"))
+        config = kg.Config(tile_m=192, tile_n=176, swap=False, stages=stages, grid=grid, multicast=multicast)
+        assert not hopper_cases.inexact_configs(192, 704, k, False, torch.bfloat16, layout, [config])
 
 
 @numbered(quantized_calls.PAIRS, 0)

@@ -1,8 +1,9 @@
 // This runs a Hopper cluster on the CPU, with its barriers, TMA and wgmma as the PTX manual has them.
 //
-// It is as unkind as a GPU may be. A thread runs until it must wait, and the order of the warps keeps changing. A load
-// spoils its destination at once, and lands only when no thread can move. A multiply or a store reads shared memory
-// only when it is waited for. Shared memory starts as NaN. Proxy fences and register limits are not checked.
+// It is as unkind as a GPU may be. A thread runs until it must wait, and the order of the warps keeps changing. One
+// warp or warpgroup at a time lags, and runs only when nothing else can happen. A load spoils its destination at once,
+// and lands only when no other thread can move. A multiply or a store reads shared memory only when it is waited for.
+// Shared memory starts as NaN. Proxy fences and register limits are not checked.
 
 #undef _FORTIFY_SOURCE  // which takes a jump to another stack for a fault
 #include <dlfcn.h>
@@ -238,11 +239,17 @@ void run_cluster(Index first, std::minstd_rand& random) {
         }
         return has_moved;
     };
+    u32 laggard = random() % warps.size(), lagging_warps = 4;
     while (!faults && running_in_cluster()) {
+        if (random() % 16 == 0) laggard = random() % warps.size(), lagging_warps = random() % 2 ? 4 : 1;
+        const auto place = [&](u32 warp) {
+            return std::pair(warp % launch.cluster, warp / launch.cluster / lagging_warps);
+        };
         bool has_moved = false;
         std::shuffle(warps.begin(), warps.end(), random);
         for (u32 warp : warps)
-            while (run_warp(warp)) has_moved = true;
+            while (place(warp) != place(laggard) && run_warp(warp)) has_moved = true;
+        if (!has_moved && in_flight.empty()) has_moved = std::any_of(warps.begin(), warps.end(), run_warp);
         if (has_moved || _setjmp(scheduler)) continue;
         check(!in_flight.empty(), "every thread waits for ever");
         for (u32 count = 1 + random() % in_flight.size(); count; --count) in_flight.front()(), in_flight.pop_front();
@@ -258,7 +265,7 @@ void run_cluster(Index first, std::minstd_rand& random) {
 u32 run(const Launch& asked, void (*body)(void*), void* argument) {
     launch = asked, kernel_body = body, kernel_argument = argument, faults = asked.cluster > MAX_CTAS;
     here.cluster = launch.cluster, here.ctas = {launch.grid[0], launch.grid[1], launch.grid[2]};
-    std::minstd_rand random;
+    static std::minstd_rand random;
     const u32 across = launch.grid[0] / launch.cluster, clusters = across * launch.grid[1] * launch.grid[2];
     for (u32 turn = 0; turn < clusters && !faults; ++turn) {
         const u32 cluster = (turn + clusters / 2) % clusters;
