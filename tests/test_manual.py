@@ -25,6 +25,23 @@ def test_a_pages_python_runs_on_host_arrays(page, tmp_path, monkeypatch):
     run_python(page, "cpu")
 
 
+def test_the_readmes_model_generates_text(tmp_path, capsys):
+    import tokenizers
+    import torch
+    from support.models import VOCABULARY
+    from support.moe_models import quantized, small
+    from transformers import PreTrainedTokenizerFast
+
+    quantized(small("qwen3_moe", torch.bfloat16), "fp8_block").save_pretrained(tmp_path)
+    words = ["A", "matrix", "product", "is", *map(str, range(VOCABULARY - 4))]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: place for place, word in enumerate(words)}))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    example = re.sub('"Qwen/.*?"', f'"{tmp_path}"', blocks("README.md", "python")[0])
+    exec(example.replace('"cuda"', '"cpu"'), {})
+    assert re.match(r"A matrix product is \w", capsys.readouterr().out.splitlines()[-1])
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if any("kirigemm " in each for each in blocks(page, "sh"))])
 def test_a_pages_commands_are_taken(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

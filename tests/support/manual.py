@@ -25,4 +25,5 @@ def run_python(page, device):
 
     names = runpy.run_path(str(ROOT / "examples/own_kernel.py")) if page == "runtime.md" else {}
     x, w = (torch.randn(rows, 1024, device=device, dtype=torch.bfloat16) for rows in (16, 256))
-    exec("\n".join(blocks(page, "python")).replace('"cuda"', f'"{device}"'), {"kg": kg, "x": x, "w": w, **names})
+    code = "\n".join(block for block in blocks(page, "python") if "AutoTokenizer" not in block)  # which needs a model
+    exec(code.replace('"cuda"', f'"{device}"'), {"kg": kg, "x": x, "w": w, **names})
