@@ -296,6 +296,19 @@ def test_a_config_that_rounds_no_weight_is_a_dense_checkpoints(config, tmp_path)
     assert distance(logits(loaded(tmp_path, compress=True)), logits(model)) < 1e-5
 
 
+@pytest.mark.parametrize("format", ["int4", "fp8_block"])
+def test_the_scales_of_a_quantised_cache_are_saved_again(format, tmp_path):
+    quantized(small("llama", torch.bfloat16), format).save_pretrained(tmp_path)
+    scales = {f"model.layers.0.self_attn.{name}": torch.rand(1) for name in ("k_scale", "v_scale", "k_proj.k_scale")}
+    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    config["kv_cache_scheme"] = {"type": "float", "num_bits": 8, "strategy": "tensor"}
+    edit(tmp_path, lambda state: state | scales, quantization_config=config)
+    before = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    loaded(tmp_path).save_pretrained(tmp_path)
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), before, rtol=0, atol=0)
+    assert json.loads((tmp_path / "config.json").read_text())["quantization_config"] == config
+
+
 def test_an_adapter_beside_the_weights_is_not_passed_over(tmp_path):
     small("llama").save_pretrained(tmp_path)
     (tmp_path / "adapter_config.json").write_text("{}")

@@ -104,5 +104,4 @@ def of_model(layers: Mapping[tuple[str, ...], Config], left: list[str]) -> Confi
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": left,
-        "kv_cache_scheme": None,  # its scales are not loaded
     }

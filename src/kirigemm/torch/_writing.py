@@ -76,6 +76,9 @@ class Writer(HfQuantizer):
             left += [name for name, tensor in dense.items() if name.endswith(".weight") and tensor.ndim > 1]
             names = [name for name in dict.fromkeys(key.rpartition(".")[0] for key in left) if name not in theirs]
             config = _configs.of_model({each.names: each.config for each in written.values()}, names)
+            dense |= (cache_scales := getattr(model, "_cache_scales", {}))
+            if is_compressed_tensors and not cache_scales:
+                config["kv_cache_scheme"] = None
             model.config.quantization_config = config
         elif not any(map(_fp8.is_theirs, model.modules())):
             vars(model.config).pop("quantization_config", None)
