@@ -24,6 +24,7 @@ from kirigemm.lowering.product import Product
 from kirigemm.lowering.steps import Lowering
 from kirigemm.problem import MAX_SIZE
 from kirigemm.runtime.arrays import TorchArray, bump_version
+from kirigemm.runtime.eager import eager
 
 CAPACITY = 32768  # a few weights, each at every batch size that a server sees
 
@@ -80,18 +81,12 @@ def remember_at_any_m(call: Call, checked: Checked, lowering: Lowering) -> None:
         _enter(plans, key, plan)
         return plan
 
-    _enter(plans, key, hidden_from_compiler(plan_at_new_m))
+    _enter(plans, key, eager(plan_at_new_m))
 
 
 def clear() -> None:
     for table in tables.values():
         table.clear()
-
-
-def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps torch.compile, once it is loaded, from trying to compile all that a function runs, the model included."""
-    hidden = sys.modules["torch"]._compile._disable_dynamo(function)  # which imports nothing until it is called
-    return lambda *arguments: (hidden if "torch._dynamo" in sys.modules else function)(*arguments)
 
 
 def _only_these_grow(growing: set[Slot], checked: Checked, product: Product) -> bool:

@@ -17,6 +17,7 @@ from kirigemm.errors import InputError
 from kirigemm.kernels import families
 from kirigemm.kernels.gemm import Role
 from kirigemm.operators.encoded import Form
+from kirigemm.runtime.eager import eager
 
 STAND_INS = (FakeTensor, FunctionalTensor)
 FLOATS_BY_NAME = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -96,7 +97,7 @@ def _run(call: Call) -> Any:
 
 
 _hidden_run = torch._compile._disable_dynamo(_run)  # unlike torch.compiler.disable, it imports nothing yet
-_cold = warm.hidden_from_compiler(multiply.cold)
+_cold = eager(multiply.cold)
 
 
 def _multiply(*values: Any) -> Any:
