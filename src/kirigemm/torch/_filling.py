@@ -29,9 +29,13 @@ from kirigemm.torch._storage import listed
 from kirigemm.torch._survey import Layer, survey
 
 Sources = list[tuple[Entry, Place]]
+_OF_THE_CACHE = r"\.[kvq]_(scale|zero_point)$"
 # Older files hold what models now compute, and the scales of activations and caches, which stay in the model's type.
-_UNUSED = (r"(rotary_emb\.inv_freq|position_ids|attn\.(masked_)?bias)$", r"\.([kvq]|input|output)_(scale|zero_point)$")
-_OF_THE_CACHE = re.compile(r".*\.[kvq]_(scale|zero_point)")
+_UNUSED = (
+    r"(rotary_emb\.inv_freq|position_ids|attn\.(masked_)?bias)$",
+    r"\.(input|output)_(scale|zero_point)$",
+    _OF_THE_CACHE,
+)
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
@@ -53,7 +57,7 @@ def fill(
     filling.tie()
     model._weight_conversions = [each for each in conversions if each.was_used()]  # which `save_pretrained` undoes
     # No layer reads these, but a server that is given the saved model does.
-    of_cache = (entry for entry in entries if _OF_THE_CACHE.fullmatch(entry.name) and entry.name not in targets)
+    of_cache = (entry for entry in entries if re.search(_OF_THE_CACHE, entry.name) and entry.name not in targets)
     model._cache_scales = {entry.name: _files.read([entry.parts["weight"]])[0] for entry in of_cache}
     if filling.expanded:
         warnings.warn(

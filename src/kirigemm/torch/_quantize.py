@@ -71,7 +71,8 @@ def _round(layer: Layer, format: str, group_size: int | None, zero_points: bool)
     if not weight.any():
         return layer.report("left", "its weight is all zeros")  # so it is yet to be trained
     if group_size is None and format == "int4":  # other tools refuse a row whose last group is partial
-        group_size = max((size for size in GROUP_COLUMNS if size and _inputs(layer) % size == 0), default=None)
+        inputs = _inputs(layer)
+        group_size = max((size for size in GROUP_COLUMNS if size and inputs % size == 0), default=None)
     # A checkpoint holds gate and up apart, so no block may span both.
     apart = format == "fp8_block" and layer.attribute == "gate_up_proj" and weight.shape[-2] % 256
     try:

@@ -100,7 +100,9 @@ def survey(model: nn.Module) -> list[Layer]:
             tied = weight is not None and (holders[_identity(weight)] > 1 or (not name and _is_shared(weight)))
             obstacle = _ATTENTION if module in uncalled else _obstacle(module)
             role = kind.value if kind in _ROLES else None
-            yield Layer(name, module, shapes[name], obstacle, role, tied, module in adapters, None, module in rewritten)
+            yield Layer(
+                name, module, shapes[name], obstacle, role, tied, module in adapters, rewritten=module in rewritten
+            )
         elif module not in within_layers:
             stacks = _stacks(module)
             for attribute, shape in {**stacks, **_other_weights(module, stacks)}.items():
