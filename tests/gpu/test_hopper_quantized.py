@@ -28,7 +28,13 @@ def test_every_code_is_scaled_exactly_and_rounded_once(case):
     w, dense = hopper_quantized.weight(case, (2, 200, 640), small=False, exact=False)
     x, _, _ = hopper_quantized.activations(case, torch.eye(640, device="cuda"))
     expected = dense.float().to(x.dtype).mT
-    assert not hopper_cases.failing(case.configs()[::7], lambda config: kg.linear(x, w, config=config) == expected)
+
+    def is_exact(config):
+        product = kg.linear(x, w, config=config)
+        assert product.shape == expected.shape
+        return product == expected
+
+    assert not hopper_cases.failing(case.configs()[::7], is_exact)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.stride == 1], ids=str)

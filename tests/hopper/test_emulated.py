@@ -89,6 +89,11 @@ def test_a_tile_leaves_through_a_stage(card):
         assert not hopper_grouped.inexact_configs(case, 170, 512, 144, ends, configs, groups, card.run_on)
 
 
+def test_a_lent_stage_is_sent_before_it_is_used_again_when_k_is_short():
+    config = kg.Config(tile_m=192, tile_n=176, swap=False, stages=4, grid=1)
+    assert not hopper_cases.inexact_configs(192, 1056, 16, False, torch.bfloat16, "rows", [config])
+
+
 def test_many_tiles_with_a_short_k_pass_through_one_cluster():
     """These tiles leave through a lent stage, and nothing but their own barriers keeps the warps in step."""
     draw = random.Random(0)

@@ -265,7 +265,7 @@ void run_cluster(Index first, std::minstd_rand& random) {
 u32 run(const Launch& asked, void (*body)(void*), void* argument) {
     launch = asked, kernel_body = body, kernel_argument = argument, faults = asked.cluster > MAX_CTAS;
     here.cluster = launch.cluster, here.ctas = {launch.grid[0], launch.grid[1], launch.grid[2]};
-    static std::minstd_rand random;
+    std::minstd_rand random;
     const u32 across = launch.grid[0] / launch.cluster, clusters = across * launch.grid[1] * launch.grid[2];
     for (u32 turn = 0; turn < clusters && !faults; ++turn) {
         const u32 cluster = (turn + clusters / 2) % clusters;
