@@ -49,7 +49,6 @@ def sampled_changes(sweeps):
     return found
 
 
-@pytest.mark.xfail(strict=True, reason="No card has timed the present kernels. Commit a sweep, and take this mark off.")
 def test_a_sweep_of_the_latest_day_is_fresh(sweeps):
     latest = max(measured.date for measured in sweeps.values())
     changes = sampled_changes({name: measured for name, measured in sweeps.items() if measured.date == latest})
