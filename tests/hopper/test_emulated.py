@@ -81,6 +81,13 @@ def test_a_cluster_shares_its_loads(multicast):
     assert not hopper_cases.inexact_configs(130, 56, 600, False, torch.bfloat16, "rows", configs)
 
 
+@pytest.mark.parametrize("k", [8, 24, 48, 56])
+def test_a_short_k_leaves_out_the_lines_past_its_end(k):
+    case, config = hopper_kinds.Case("bf16", layout="tn"), kg.Config(tile_m=128, tile_n=96, swap=False, stages=2, grid=1)
+    for m, n in [(200, 136), (56, 40)]:
+        assert not hopper_kinds.inexact_configs(case, m, n, k, "rows", [config])
+
+
 def test_a_tile_leaves_through_a_stage(card):
     case, ends = hopper_grouped.CASES[0], [150, 150, 170]
     config = kg.Config(tile_m=144, tile_n=256, swap=True, stages=2, grid=2)
@@ -113,6 +120,17 @@ def test_groups(index, case, card):
     configs, ends = one_kernel(case.configs(), index), [0, 1, 40, 30, -5]
     for config, groups in zip(configs, (Groups(gathers=True, clears_rest=False), Groups()), strict=True):
         assert not hopper_grouped.inexact_configs(case, 50, 384, 144, ends, [config], groups, card.run_on)
+
+
+@pytest.mark.parametrize(
+    ("tile_n", "multicast", "groups"),
+    [(128, "x", Groups()), (128, "none", Groups(ends_are_wide=True)), (128, "w", Groups(gathers=True))],
+    ids=["scales by TMA", "by the gather warp", "rows too"],
+)
+def test_groups_whose_x_is_a_start_on_any_row(tile_n, multicast, groups, card):
+    config = kg.Config(tile_m=128, tile_n=tile_n, swap=False, stages=2, grid=2, multicast=multicast)
+    case, ends = hopper_grouped.CASES[11], [1, 1, 6, 143, 150]
+    assert not hopper_grouped.inexact_configs(case, 153, 256, 272, ends, [config], groups, card.run_on)
 
 
 @numbered(hopper_workspace.CASES, 0)

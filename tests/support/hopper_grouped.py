@@ -10,6 +10,7 @@ from support import hopper_quantized
 
 import kirigemm as kg
 from kirigemm import jit
+from kirigemm.arithmetic import round_up
 from kirigemm.dtypes import BF16, E2M1, E4M3, E8M0, FP32, INT4
 from kirigemm.formats.quantized import Encoding
 from kirigemm.kernels import hopper
@@ -51,8 +52,8 @@ class Case(NamedTuple):
 
     def configs(self):
         gemm = self.gemm(2, 128, 128, 1)
-        specs = list(menu(gemm.problem.kind, True, fusion_of(gemm.epilogue)).values())[:: -self.stride]
-        every = (config for spec in specs for config in cases.uses(spec))
+        plain, swapped = (menu(gemm.problem.kind, swap, fusion_of(gemm.epilogue)).values() for swap in (False, True))
+        every = (config for spec in [*list(swapped)[:: -self.stride], *plain] for config in cases.uses(spec))
         return [config for config in every if config.split_k <= (1 if self.gate else 2)]
 
 
@@ -70,6 +71,7 @@ CASES = [
     Case("fp8", HALVES, stride=4),
     Case("fp8_by_fp8", stride=4),
     Case("fp8_by_fp8", HALVES, stride=3),
+    Case("fp8_by_fp8", biased=True, stride=23, out_dtype="fp32"),
 ]
 
 
@@ -89,6 +91,10 @@ def _weights(case, groups, n, k):
     return w.mT.contiguous() if case.weight == "transposed" else w, w.double()
 
 
+def _padded(lines, pitch):
+    return torch.nn.functional.pad(lines, (0, pitch - lines.shape[1]), value=torch.nan)
+
+
 def _on_card(launch, arrays):
     bind(launch, 0)(0, *(arrays[slot].data_ptr() if slot in arrays else 0 for slot in Slot))
 
@@ -97,7 +103,9 @@ def inexact_configs(case, m, n, k, ends, configs, groups=Groups(), run=_on_card)
     """`k` is a multiple of 16. The output starts as NaN, between guard rows."""
     torch.manual_seed(m + n + k)
     gemm = case.gemm(m, n, k, len(ends))._replace(groups=groups)
-    gemm = gemm._replace(x_scales=gemm.x_scales and View(FP32, (-(-k // 128), 1), (0,)))
+    in_lines = not groups.ends_are_wide  # x's scales lie as TMA can load them, or else by rows
+    pitch = round_up(m, 4)
+    gemm = gemm._replace(x_scales=gemm.x_scales and View(FP32, (1, pitch) if in_lines else (-(-k // 128), 1), (0,)))
     w, dense = _weights(case, len(ends), n, k)
     tokens = m // 3 + 1 if groups.gathers else m
     rows = torch.randint(tokens, (m,), device=cases.DEVICE) if groups.gathers else torch.arange(m, device=cases.DEVICE)
@@ -122,7 +130,7 @@ def inexact_configs(case, m, n, k, ends, configs, groups=Groups(), run=_on_card)
         Slot.W: w,
         Slot.OUT: frame[64:],
         Slot.BIAS: bias.float(),
-        Slot.X_SCALES: scales.float(),
+        Slot.X_SCALES: (_padded(scales.T, pitch) if in_lines else scales).float().contiguous(),
         Slot.ENDS: torch.tensor(ends, dtype=torch.int64 if groups.ends_are_wide else torch.int32, device=cases.DEVICE),
         Slot.X_ROWS: rows.int(),
     }

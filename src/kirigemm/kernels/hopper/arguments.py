@@ -51,6 +51,7 @@ class Template:
             b_depths=b.depths,
             out_depths=out.depths.of_batches if out.aligned else (),
             out_batches=gemm.out.batch_strides,
+            parts=spec.format.parts_for(problem.k) * spec.format.cuts_block,
         )
 
     @staticmethod

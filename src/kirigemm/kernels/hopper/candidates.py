@@ -102,7 +102,7 @@ class Candidate:
             cluster_n=self.sharers.x,
             is_persistent=True,
             is_dependent=True,
-            rasters_m=self.swap,
+            rasters_m=self.swap or self.spec.tile.kind.grouped,
         )
 
     def _places(self, gpu: Gpu, limits: Limits) -> int:
@@ -193,5 +193,5 @@ def _multicasts(spec: Spec, ctas_per_sm: int) -> tuple[str, ...]:
     if not kind.grouped:
         is_wide = area > _MIN_MULTICAST_AREA and ctas_per_sm == 1 and spec.format.name == "dense" and kind.x.bits == 16
         return ("x", "w", "xw", "x4", "w4") if is_wide else ("x", "w")
-    of_w = ("w", "w3") if tile.columns >= 64 else ()
+    of_w = ("w", "w3") if tile.m >= 64 else ()
     return of_w if tile.gate else ("x", *of_w, *("xw",) * bool(of_w))

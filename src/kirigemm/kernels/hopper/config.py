@@ -43,7 +43,7 @@ class Config:
     workspace: bool = False  # the last wave's tiles are cut along k to fill the grid, and added up by a second kernel
     multicast: str = "none"  # the operands that CTAs load once for all of them, which are two unless a number follows
     grid: int = 132  # the most CTAs to share the tiles among; split-K launches a cluster for each tile instead
-    group: int = 1  # tile order: the width of a raster group, in clusters along wgmma's B operand
+    group: int = 1  # tile order: the width of a raster group, in clusters along wgmma's B operand, or along groups
 
     def __post_init__(self) -> None:
         for name, kind in _FIELD_TYPES:

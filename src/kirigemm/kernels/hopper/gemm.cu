@@ -39,6 +39,9 @@ template <bool IS_A> INLINE void produce(const Params& p, const Inputs& inputs, 
     wait_for_earlier_kernels();
 
     while (true) {
+#if GROUPS_ON_A
+        if constexpr (IS_A) pipeline.wait_until_empty(), inputs.begin_tile(pipeline.stage(), origin);
+#endif
 #pragma unroll 1
         for (u32 step = work.steps.begin; step < work.steps.end; ++step, pipeline.advance()) {
             const u32 blocks = blocks_in_step(p, step);
@@ -66,7 +69,7 @@ template <bool IS_A> INLINE void produce(const Params& p, const Inputs& inputs, 
 }
 
 // Whole warps bring in what TMA cannot: the epilogue's vectors, anything of the format's, and rows of x by an index.
-// The gather warp does all three, and B's producer warp helps with the last.
+// The gather warp does all three, and x's producer warp helps with the last.
 INLINE void gather(const Params& p, const Inputs& inputs, Rows x, const Epilogue& epilogue, TableSlot& slot,
                    bool helps) {
     Pipeline pipeline(slot.smem, p.stages);
@@ -156,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     if (warp >= CONSUMER_WARPS) {
         if constexpr (CONSUMER_REGISTERS != 0) shrink_registers<PRODUCER_REGISTERS>();
         const Inputs inputs = INPUTS;
-        const bool helps = gathers_rows(p) && warp == CONSUMER_WARPS + 1;
+        const bool helps = gathers_rows(p) && warp == CONSUMER_WARPS + !GROUPS_ON_A;
         if (((GATHERS || TABLES || GROUPED) && warp == GATHER_WARP) || helps)
             gather(p, inputs, ROWS_OF_X, epilogue, slot, helps);
         else if (warp == CONSUMER_WARPS && elect_one()) produce<true>(p, inputs, smem, first);

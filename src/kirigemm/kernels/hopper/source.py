@@ -53,6 +53,7 @@ def params(scheduler: type[Scheduler]) -> Struct:
         b_depths=("u32", MAX_BATCH_DIMS),
         out_depths=("u32", MAX_BATCH_DIMS),
         out_batches=("i64", MAX_BATCH_DIMS),  # the same in elements
+        parts="u32",  # of a block, that are loaded and multiplied
     )
 
 
@@ -86,6 +87,7 @@ def _assembled(spec: Spec, entry: str, declarations: str, files: tuple[str, ...]
         "PIECE_ROWS": tile.rows // tile.pieces,
         "X_BYTES": tile.kind.x.size_bytes,
         "GROUPED": tile.kind.grouped,
+        "GROUPS_ON_A": tile.kind.grouped and not tile.swap,
         "SLICES": spec.workspace,
         "MAX_GROUPS": MAX_GROUPS,
         "SCHEDULER_OFFSET": spec.scheduler_offset_bytes,
@@ -114,6 +116,7 @@ def _assembled(spec: Spec, entry: str, declarations: str, files: tuple[str, ...]
         "BLOCK_K": format.block_k,
         "BLOCKS": format.blocks,
         "PARTS": format.parts,
+        "CUTS_BLOCK": format.cuts_block,
         "GATHERS": format.gathers,
         **format.constants,
         **spec.store.constants,

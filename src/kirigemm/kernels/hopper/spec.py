@@ -121,7 +121,7 @@ class Spec:
 @functools.cache  # a spec remembers what follows from it
 def menu(kind: Kind, swap: bool, fusion: Fusion = PLAIN, general: bool = False) -> dict[tuple[int, int, int], Spec]:
     """Lists the legal kernels, by their tiles' rows, columns and warpgroups along k."""
-    if kind.grouped and not swap:
+    if fusion.gate and not swap:
         return {}
     tiles = format_of(kind).gated_tiles(kind, fusion.gate) if fusion.gate else format_of(kind).tiles(kind, swap)
     return {(tile.rows, tile.columns, tile.warpgroups_k): Spec(tile, fusion, general) for tile in tiles}
@@ -132,7 +132,7 @@ def spec_of(config: Config, kind: Kind, fusion: Fusion = PLAIN, general: bool = 
     """Finds the kernel that runs `config`, or says why there is none."""
     specs, name = menu(kind, config.swap, fusion, general), format_of(kind).name
     if not specs:
-        cause = "grouped" if kind.grouped else name
+        cause = "gated" if fusion.gate else "grouped" if kind.grouped else name
         raise InputError(f"A {cause} product needs a config with swap=True: its weight must be wgmma's A operand.")
     size = (config.tile_n, config.tile_m) if config.swap else (config.tile_m, config.tile_n)
     spec = specs.get((*size, config.warpgroups_k))

@@ -6,7 +6,7 @@ INLINE void store_directly(const Params& p, const Output& out, const Pairs& pair
     const u32 a = coord.a + first.a, b = coord.b + first.b;
     const i64 stride_a = p.a_is_inner ? p.stride_inner : p.stride_outer;
     const i64 stride_b = p.a_is_inner ? p.stride_outer : p.stride_inner;
-    const int rows_left = (p.a_is_inner ? p.size_inner : p.size_outer) - a;
+    const int rows_left = (p.a_is_inner ? p.size_inner : outer_end(p, coord)) - a;
     const int columns_left = (p.a_is_inner ? outer_end(p, coord) : p.size_inner) - b;
     OutputElement* const start = out.at(p, coord.batch, 0, 0) + a * stride_a + b * stride_b;
     if (is_aligned(p) && !p.a_is_inner) {

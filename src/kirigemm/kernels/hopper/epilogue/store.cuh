@@ -32,10 +32,11 @@ INLINE u32 depth_of(const Params& p, TileCoord tile) {
 INLINE void send(const Params& p, const TensorMap& map, Place coord, u32 depth, u32 buffer) {
     const u32 inner = p.a_is_inner ? coord.a : coord.b, outer = p.a_is_inner ? coord.b : coord.a;
     if constexpr (GROUPED) {
-        // This map is ROUND lines high, starts that far above the output, and moves down a line with each depth. So
+        // This map is as high as a box, starts that far above the output, and moves down a line with each depth. So
         // the coordinates can put its lower edge at the group's end, where TMA then cuts the box short.
-        const u32 lines = min(depth - outer, ROUND);
-        if (inner < p.size_inner && outer < depth) tma_store(map, {inner, ROUND - lines, outer + lines}, buffer);
+        constexpr u32 HEIGHT = GROUPS_ON_A ? SLAB_ROWS : ROUND;
+        const u32 lines = min(depth - outer, HEIGHT);
+        if (inner < p.size_inner && outer < depth) tma_store(map, {inner, HEIGHT - lines, outer + lines}, buffer);
     } else if (inner < p.size_inner && outer < p.size_outer) {
         tma_store(map, {inner, outer, depth}, buffer);
     }

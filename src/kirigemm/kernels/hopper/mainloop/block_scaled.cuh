@@ -10,6 +10,10 @@
 
 constexpr u32 TOKENS = WEIGHTS_ON_A ? TILE_B : TILE_A;
 
+// A box of x's scales starts on 16 bytes, and a group on any row. So a tile's first stage says, in a word behind that
+// box, how many bytes of it to skip.
+[[maybe_unused]] constexpr u32 SKIP_OFFSET = X_SCALES_OFFSET + 4 * TOKENS + 16;
+
 // Gives where in a stage the weight's share of a block starts.
 INLINE u32 weight_offset(u32 block) { return WEIGHTS_ON_A ? BLOCKS * B_BYTES + block * A_BYTES : block * B_BYTES; }
 
@@ -37,9 +41,12 @@ struct Inputs {
         if constexpr (IS_A == WEIGHTS_ON_A) move_scales(scales, origin, block, move);
         if (IS_A && !WEIGHTS_ON_A && !p.format_gathers) {
             const u32 x_offset = BLOCKS * B_BYTES + block % BLOCKS * A_BYTES;  // which `move` counts from
-            move(*x_scales_map, {origin.row, block, 0}, weight_offset(block % BLOCKS) + X_SCALES_OFFSET - x_offset);
+            move(*x_scales_map, {GROUPED ? origin.row / 4 * 4 : origin.row, block, 0},
+                 weight_offset(block % BLOCKS) + X_SCALES_OFFSET - x_offset);
         }
     }
+
+    INLINE void begin_tile(u32 stage, Origin origin) const { store_shared(stage + SKIP_OFFSET, origin.row % 4 * 4); }
 };
 
 // Copies x's scales for one tile. Rows past the last one take its scales.
@@ -82,8 +89,8 @@ struct Factors {
 
     float rows[SLABS][2], columns[COLUMNS];
 
-    INLINE void load(u32 stage, u32 block, u32 warpgroup) {
-        const u32 at = stage + weight_offset(block);
+    INLINE void load(u32 stage, u32 block, const auto& consumer) {
+        const u32 at = stage + weight_offset(block), warpgroup = consumer.warpgroup;
         ScalePair pair;
 #pragma unroll
         for (u32 slab = 0; slab < SLABS; ++slab)
@@ -91,7 +98,8 @@ struct Factors {
                 pair.load(at + SCALES_OFFSET + slab_offset(warpgroup, slab, RECORD_BYTES) + own_scales_offset());
                 rows[slab][0] = pair.value(0), rows[slab][1] = pair.value(!SHARES_SCALES);
             } else {
-                const u32 own = at + X_SCALES_OFFSET + 4 * (slab * SLAB_ROWS + first_place(warpgroup).a);
+                const u32 own =
+                    at + X_SCALES_OFFSET + consumer.skipped_bytes + 4 * (slab * SLAB_ROWS + first_place(warpgroup).a);
                 rows[slab][0] = __uint_as_float(load_shared_u32(own));
                 rows[slab][1] = __uint_as_float(load_shared_u32(own + 32));
             }
@@ -131,8 +139,11 @@ struct Factors {
 
 struct Mainloop : Consumer {
     using Consumer::Consumer;
+    u32 skipped_bytes = 0;
 
     INLINE void multiply(Accumulators& acc, Steps steps, TileWriter& writer) {
+        if (GROUPS_ON_A && !p.format_gathers)
+            pipeline.wait_until_full(), skipped_bytes = load_shared_u32(pipeline.stage() + SKIP_OFFSET);
         multiply_promoting<Factors>(*this, acc, steps, writer);
     }
 };

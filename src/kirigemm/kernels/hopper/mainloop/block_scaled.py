@@ -22,6 +22,7 @@ _SWAPPED_MENU: Menu = {
 }
 # With the weight on B, a thread has few scales, which leaves time and registers for the largest tiles.
 _PLAIN_MENU: Menu = {64: (64, 128), 128: (64, 128, 192), 256: (64, 128)}
+_GROUPED_PLAIN_MENU: Menu = {128: (128, 192)}
 
 _X_SCALES = Struct(
     "XScales", row_stride="i64", block_stride="i64", batches=("i64", MAX_BATCH_DIMS), last_row="u32", present="u32"
@@ -42,7 +43,8 @@ class BlockScaled(Quantized):
 
     @classmethod
     def tiles(cls, kind: Kind, swap: bool) -> Iterator[Tile]:
-        return tiles_on(_SWAPPED_MENU if swap else _PLAIN_MENU if kind.scale_rows > 1 else {}, kind, swap)
+        plain = _GROUPED_PLAIN_MENU if kind.grouped else _PLAIN_MENU
+        return tiles_on(_SWAPPED_MENU if swap else plain if kind.scale_rows > 1 else {}, kind, swap)
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -50,8 +52,9 @@ class BlockScaled(Quantized):
 
     @cached_property
     def piece_bytes(self) -> Pair:
-        tokens = self.tile.columns if self.tile.swap else self.tile.rows
-        x, w = tokens * LINE_BYTES, round_up(self._x_scales_offset_bytes + _SCALE_BYTES * tokens, SWIZZLE_PERIOD_BYTES)
+        scales = self.tile.m + (_SCALE_RUN + 1) * (self.kind.grouped and not self.tile.swap)  # see SKIP_OFFSET
+        x = self.tile.m * LINE_BYTES
+        w = round_up(self._x_scales_offset_bytes + _SCALE_BYTES * scales, SWIZZLE_PERIOD_BYTES)
         return Pair(w, x) if self.tile.swap else Pair(x, w)
 
     @cached_property
@@ -102,9 +105,11 @@ class BlockScaled(Quantized):
             return codes._replace(parameters=parameters, gathers=True)
         pitch_bytes = _SCALE_BYTES * block_stride
         in_lines = row_stride == 1 and block_stride >= m and pitch_bytes % ALIGNMENT_BYTES == 0 and pitch_bytes < 2**40
-        if not (scales and in_lines and scales.aligned and not any(scales.batch_strides)):
+        in_order = not (self.kind.grouped and gemm.groups.gathers)
+        if not (scales and in_lines and in_order and scales.aligned and not any(scales.batch_strides)):
             return codes._replace(parameters=(*parameters, codes.map), gathers=True)  # whose last map goes unused
-        sizes, tokens = (m, ceil_div(gemm.problem.k, X_SCALE_COLUMNS), 1), min(self.tile.rows, round_up(m, _SCALE_RUN))
+        sizes = (m, ceil_div(gemm.problem.k, X_SCALE_COLUMNS), 1)
+        tokens = min(self.tile.rows + _SCALE_RUN * self.kind.grouped, round_up(m, _SCALE_RUN))
         lines = TensorMap(Slot.X_SCALES, _SCALE_BYTES, sizes, (pitch_bytes, pitch_bytes), (tokens, 1, 1))
         return codes._replace(parameters=(*parameters, lines), block_bytes=codes.block_bytes + _SCALE_BYTES * tokens)
 

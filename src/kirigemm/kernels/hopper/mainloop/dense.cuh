@@ -18,7 +18,7 @@ struct Inputs {
 #include "hopper/mainloop/promoting.cuh"
 
 struct NoFactors {
-    INLINE void load(u32, u32, u32) {}
+    INLINE void load(u32, u32, const Consumer&) {}
     INLINE void combine_after(float&, const Params&) {}
     INLINE void finish_reading() const {}
     INLINE float of(u32, u32) const { return 1; }
@@ -36,6 +36,7 @@ struct Mainloop : Consumer {
     // A stage's multiplies stay in flight while the next stage's are started.
     INLINE void multiply(Accumulators& acc, Steps steps, TileWriter& writer) {
         begin_sums(acc);
+        if (CUTS_BLOCK && p.parts < PARTS) return multiply_short_block(acc);
         u32 step = steps.begin, previous = 0;
 #pragma unroll 1
         do {
@@ -51,6 +52,18 @@ struct Mainloop : Consumer {
         } while (++step < steps.end);
         wgmma_wait<0>();
         release(previous, true);
+        pin(acc);
+    }
+
+    INLINE void multiply_short_block(Accumulators& acc) {
+        pipeline.wait_until_full();
+        const Stage stage(pipeline, warpgroup);
+        if (p.parts == 1) stage.start<0, 1>(acc, false);
+        else if (p.parts == 2) stage.start<0, 2>(acc, false);
+        else stage.start<0, 3>(acc, false);
+        wgmma_wait<0>();
+        release(pipeline.slot, true);
+        pipeline.advance();
         pin(acc);
     }
 #endif

@@ -1,6 +1,7 @@
 """In the dense format both operands are plain, and either may be wgmma's A."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from kirigemm.kernels.hopper.mainloop.format import Format, Menu, promotes, tiles_on
 from kirigemm.kernels.hopper.tile import Tile
@@ -37,12 +38,18 @@ class Dense(Format):
 
     @classmethod
     def tiles(cls, kind: Kind, swap: bool) -> Iterator[Tile]:
-        return tiles_on(_PROMOTING_MENU if promotes(kind) else _GROUPED_MENU if kind.grouped else _MENU, kind, swap)
+        menu = _PROMOTING_MENU if promotes(kind) else _GROUPED_MENU if kind.grouped else _MENU
+        return tiles_on(menu if swap or not kind.grouped else {}, kind, swap)
 
     @property
     def is_ranked(self) -> bool:
         is_outdone = (self.tile.rows, self.tile.columns) in _OUTDONE and not (self.promotes or self.kind.grouped)
         return super().is_ranked and not is_outdone
+
+    @cached_property
+    def cuts_block(self) -> bool:
+        """An operand that lies across k has a line for each k, and TMA is slow over those that are out of bounds."""
+        return any(self.tile.transposed)
 
     @property
     def sliced_menu(self) -> Menu:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from kirigemm import dtypes
-from kirigemm.arithmetic import round_up
+from kirigemm.arithmetic import ceil_div, round_up
 from kirigemm.kernels.counts import Loop, energy_share
 from kirigemm.kernels.gemm import Gemm, Slot
 from kirigemm.kernels.hopper import maps
@@ -197,10 +197,19 @@ class Format(abc.ABC):
 
     # ---- The loads
 
+    @cached_property
+    def cuts_block(self) -> bool:
+        """Says whether a k that is short of one block leaves out the parts past its end."""
+        return False
+
     @property
     def row_multiples(self) -> Pair:
         """Says on which rows a tile may start. A box starts on 16 bytes of a line."""
         return Pair(*(8 if transposed else 1 for transposed in self.tile.transposed))
+
+    def parts_for(self, k: int) -> int:
+        """Counts the parts of a block that are multiplied."""
+        return min(ceil_div(k * self.parts, self.block_k), self.parts) if self.cuts_block else self.parts
 
     def x_input(self, gemm: Gemm) -> Input:
         return self._plain_input(gemm, Slot.X, not self.tile.swap)
@@ -211,7 +220,9 @@ class Format(abc.ABC):
     def _plain_input(self, gemm: Gemm, slot: Slot, is_a: bool) -> Input:
         tile, line_bytes = self.tile, self.line_bytes
         rows, width_bytes = (tile.rows // tile.pieces, line_bytes.a) if is_a else (tile.columns, line_bytes.b)
-        return maps.plain_input(gemm, slot, rows, width_bytes, self.block_k)
+        is_k_major = self.kind.x_is_k_major if slot is Slot.X else self.kind.w_is_k_major
+        parts = self.parts if is_k_major else self.parts_for(gemm.problem.k)
+        return maps.plain_input(gemm, slot, rows, width_bytes, self.block_k // self.parts * parts)
 
 
 def promotes(kind: Kind) -> bool:

@@ -7,7 +7,7 @@
 #if OVERLAPS_SUMS
 // With registers for two sets of sums, one block is multiplied while the last is added.
 template <typename Factors>
-INLINE void multiply_promoting(Consumer& consumer, Accumulators& acc, Steps steps, TileWriter& writer) {
+INLINE void multiply_promoting(auto& consumer, Accumulators& acc, Steps steps, TileWriter& writer) {
     static_assert(SLABS == 1);
     struct Block {
         Sum sums[TILE_B / 2];
@@ -19,7 +19,7 @@ INLINE void multiply_promoting(Consumer& consumer, Accumulators& acc, Steps step
     u32 left = min(steps.end * BLOCKS, consumer.p.blocks) - steps.begin * BLOCKS;
     const auto start = [&](Block& block, u32 place) {
         if (place == 0) pipeline.wait_until_full();
-        block.factors.load(pipeline.stage(), place, consumer.warpgroup);
+        block.factors.load(pipeline.stage(), place, consumer);
         Stage(pipeline, consumer.warpgroup).start_slab<PARTS>(block.sums, 0, place * PARTS);
         block.slot = pipeline.slot, block.ends_stage = --left == 0 || place == BLOCKS - 1;
         if (block.ends_stage) pipeline.advance();
@@ -42,7 +42,7 @@ INLINE void multiply_promoting(Consumer& consumer, Accumulators& acc, Steps step
 }
 #else
 template <typename Factors>
-INLINE void multiply_promoting(Consumer& consumer, Accumulators& acc, Steps steps, TileWriter& writer) {
+INLINE void multiply_promoting(auto& consumer, Accumulators& acc, Steps steps, TileWriter& writer) {
     Pipeline& pipeline = consumer.pipeline;
     clear(acc);
     u32 step = steps.begin;
@@ -51,7 +51,7 @@ INLINE void multiply_promoting(Consumer& consumer, Accumulators& acc, Steps step
     do {
         if (!is_full) pipeline.wait_until_full();
         Factors factors;
-        factors.load(pipeline.stage(), 0, consumer.warpgroup);
+        factors.load(pipeline.stage(), 0, consumer);
         const Stage stage(pipeline, consumer.warpgroup);
         const u32 blocks = blocks_in_step(consumer.p, step), slot = pipeline.slot, start = pipeline.stage();
         pipeline.advance();
@@ -59,7 +59,7 @@ INLINE void multiply_promoting(Consumer& consumer, Accumulators& acc, Steps step
         for (u32 i = 0; i < BLOCKS * SLABS; ++i) {
             const u32 block = i / SLABS, slab = i % SLABS;
             if (block == blocks) break;
-            if (block > 0 && slab == 0) factors.load(start, block, consumer.warpgroup);
+            if (block > 0 && slab == 0) factors.load(start, block, consumer);
             Sum sums[TILE_B / 2];
             stage.start_slab<PARTS>(sums, slab, block * PARTS);
             if (i == 0) writer.store_between_steps();

@@ -20,9 +20,10 @@ template <bool IS_A, typename Move>
 INLINE void for_each_plain_box(const Params& p, const TensorMap& map, Origin origin, u32 block, Move move) {
     if constexpr (IS_A ? A_TRANSPOSED : B_TRANSPOSED) {
         constexpr u32 LINE_BYTES = IS_A ? A_LINE_BYTES : B_LINE_BYTES, BOX_BYTES = BLOCK_K * LINE_BYTES;
+        const u32 loaded_bytes = CUTS_BLOCK ? BOX_BYTES / PARTS * p.parts : BOX_BYTES;
 #pragma unroll
         for (u32 box = 0; box < (IS_A ? PIECE_BYTES : B_BYTES) / BOX_BYTES; ++box)
-            if (box * BOX_BYTES < (IS_A ? p.block_bytes_a / PIECES : p.block_bytes_b))
+            if (box * loaded_bytes < (IS_A ? p.block_bytes_a / PIECES : p.block_bytes_b))
                 move(map, {origin.row + box * LINE_BYTES / 2, block * BLOCK_K, origin.depth}, box * BOX_BYTES);
     } else {
         move(map, {block * BLOCK_K, origin.row, origin.depth}, 0);

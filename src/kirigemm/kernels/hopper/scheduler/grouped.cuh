@@ -1,6 +1,7 @@
-// For the grouped scheduler, B's rows are divided into groups, each with a weight of its own, at ends that only the
+// For the grouped scheduler, x's rows are divided into groups, each with a weight of its own, at ends that only the
 // device knows. A group's rows are cut into spans as wide as a unit, and clusters take units in turn as in the
 // persistent scheduler. A CTA whose tile lies past its group's end still loads its share, and stores nothing.
+// `units_a` and `last_coord_a` count along the weight, even where GROUPS_ON_A makes that B.
 
 #define SCHEDULER_PARAMETERS , const void *ends, const char *x, const int *x_rows
 #define ROWS_OF_X {x, x_rows}
@@ -81,13 +82,15 @@ struct Work {
             if (table.span_ends[group + stride - 1] <= span) group += stride;
         const u32 first_span = group ? table.span_ends[group - 1] : 0,
                   first_row = group ? table.row_ends[group - 1] : 0;
-        const u32 in_group = unit - first_span * p.units_a, first_b = in_group / p.by_raster * p.raster_width;
-        const u32 within = in_group - first_b * p.units_a;
-        const u32 width = min(p.raster_width, table.span_ends[group] - first_span - first_b);  // 0 if there is no work
-        const u32 a = within / max(width, 1u), b = first_b + within - a * width;
+        const u32 in_group = unit - first_span * p.units_a, skipped = in_group / p.by_raster * p.raster_width;
+        const u32 within = in_group - skipped * p.units_a;
+        const u32 width = min(p.raster_width, table.span_ends[group] - first_span - skipped);  // 0 if there is no work
+        const u32 along_w = within / max(width, 1u), along_x = skipped + within - along_w * width;
         const PlaceInUnit own(p, cluster_rank());
-        return {min((a * p.unit_a + own.a) * OUT_ROWS, p.last_coord_a),
-                min(first_row + (b * p.unit_b + own.b) * TILE_B, table.row_ends[group]), group, table.row_ends[group]};
+        const u32 a = ((GROUPS_ON_A ? along_x : along_w) * p.unit_a + own.a) * OUT_ROWS;
+        const u32 b = ((GROUPS_ON_A ? along_w : along_x) * p.unit_b + own.b) * TILE_B, end = table.row_ends[group];
+        if constexpr (GROUPS_ON_A) return {min(first_row + a, end), min(b, p.last_coord_a), group, end};
+        else return {min(a, p.last_coord_a), min(first_row + b, end), group, end};
     }
 };
 
@@ -105,7 +108,7 @@ struct Scheduler {
 };
 
 // Gives the end of the output's lines that a tile may write.
-INLINE u32 outer_end(const Params&, TileCoord coord) { return coord.end_b; }
+INLINE u32 outer_end(const Params&, TileCoord coord) { return coord.end_row; }
 
 // Writes zeros to the rows past the last group. The grid's consumer warps take a row each in turn.
 INLINE void clear_rest(const Params& p, OutputElement* out) {

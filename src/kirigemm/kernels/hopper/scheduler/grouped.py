@@ -6,7 +6,7 @@ from kirigemm import dtypes
 from kirigemm.arithmetic import ceil_div
 from kirigemm.errors import InputError, UnsupportedError
 from kirigemm.kernels.gemm import ALIGNMENT_BYTES, MAX_GROUPS, Gemm, Slot
-from kirigemm.kernels.hopper.config import Config
+from kirigemm.kernels.hopper.config import MULTICASTS, Config
 from kirigemm.kernels.hopper.scheduler.scheduler import (
     DIVISOR,
     Schedule,
@@ -39,21 +39,22 @@ class Grouped(Scheduler):
         """The grid suits the most spans that any ends could make."""
         problem, groups, tile = gemm.problem, gemm.groups, self.tile
         self._check(gemm, config)
-        unit = unit_of(config.multicast, swap=True)
+        sharers = MULTICASTS[config.multicast]
         if groups.gathers:  # only TMA can multicast x
-            unit = unit._replace(a=1)
-        size_a, with_rows = problem.n * tile.out_rows // tile.rows, min(problem.groups, problem.m)
-        units_a = ceil_div(size_a, tile.out_rows * unit.a)
-        spans = with_rows + (problem.m - with_rows) // (tile.columns * unit.b)
+            sharers = sharers._replace(x=1)
+        tile_n = tile.out_rows if tile.swap else tile.columns
+        size_n, with_rows = problem.n * tile.out_rows // tile.rows, min(problem.groups, problem.m)
+        units_a, span_rows = ceil_div(size_n, tile_n * sharers.x), tile.m * sharers.w
+        spans, unit = with_rows + (problem.m - with_rows) // span_rows, unit_of(sharers, tile.swap)
         width, element_bytes = min(config.group, spans), problem.kind.x.size_bytes
         schedule, (row_stride, _) = self._grid(gemm, config, spans * units_a, unit), gemm.x.strides
         schedule.fields.update(
             by_span=divisor(units_a),
-            by_span_rows=divisor(tile.columns * unit.b),
+            by_span_rows=divisor(span_rows),
             by_raster=divisor(units_a * width),
             units_a=units_a,
             raster_width=width,
-            last_coord_a=last_coord(gemm, size_a, tile.out_rows, self._row_multiple),
+            last_coord_a=last_coord(gemm, size_n, tile_n, self._row_multiple),
             ends_stride=groups.ends_stride,
             x_pitch_bytes=groups.gathers * (row_stride * element_bytes or ALIGNMENT_BYTES),
             x_row_bytes=problem.k * element_bytes,
@@ -71,8 +72,9 @@ class Grouped(Scheduler):
 
     @property
     def _row_multiple(self) -> int:
-        """Says on which rows of the output a tile may start."""
-        return ceil_div(self.row_multiples.a, 2 if self.tile.gate == "interleaved" else 1)
+        """Says on which columns of the output a tile may start."""
+        of_weight = self.row_multiples.a if self.tile.swap else self.row_multiples.b
+        return ceil_div(of_weight, 2 if self.tile.gate == "interleaved" else 1)
 
     def _check(self, gemm: Gemm, config: Config) -> None:
         problem = gemm.problem

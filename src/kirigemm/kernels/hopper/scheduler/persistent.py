@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from kirigemm.arithmetic import ceil_div
 from kirigemm.kernels.gemm import Gemm
-from kirigemm.kernels.hopper.config import Config
+from kirigemm.kernels.hopper.config import MULTICASTS, Config
 from kirigemm.kernels.hopper.scheduler.scheduler import (
     DIVISOR,
     Schedule,
@@ -30,7 +30,7 @@ class Persistent(Scheduler):
 
     def schedule(self, gemm: Gemm, config: Config) -> Schedule:
         problem, tile, multiples = gemm.problem, self.tile, self.row_multiples
-        unit = unit_of(config.multicast, config.swap)
+        unit = unit_of(MULTICASTS[config.multicast], config.swap)
         size_a, size_b = (problem.n, problem.m) if config.swap else (problem.m, problem.n)
         units_a = ceil_div(size_a, tile.rows * unit.a)
         units_b = ceil_div(size_b, tile.columns * unit.b)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from kirigemm.arithmetic import ceil_div, round_up
 from kirigemm.errors import UnsupportedError
 from kirigemm.kernels.gemm import Gemm
-from kirigemm.kernels.hopper.config import MULTICASTS, Config
+from kirigemm.kernels.hopper.config import Config, Sharers
 from kirigemm.kernels.hopper.mainloop import Format
 from kirigemm.kernels.hopper.mainloop.format import Pair
 from kirigemm.kernels.structs import Struct
@@ -59,9 +59,8 @@ class Scheduler(abc.ABC):
 
 
 @functools.cache
-def unit_of(multicast: str, swap: bool) -> Pair:
+def unit_of(sharers: Sharers, swap: bool) -> Pair:
     """Counts a unit's tiles along A and along B. Those along m share w, and those along n share x."""
-    sharers = MULTICASTS[multicast]
     return Pair(sharers.x, sharers.w) if swap else Pair(sharers.w, sharers.x)
 
 

@@ -8,7 +8,9 @@ extern __shared__ __align__(1024) unsigned char shared[];
 struct TileCoord {
     u32 a, b, batch;
 #if GROUPED
-    u32 end_b;  // of the group, which is what `batch` counts
+    u32 end_row;  // of x, in the group, which is what `batch` counts
+
+    INLINE u32 first_row() const { return GROUPS_ON_A ? a : b; }
 #endif
 };
 
