@@ -27,11 +27,11 @@ def test_every_config_is_exact_on_integers(case):
     assert not hopper_kinds.inexact_configs(case, 301, 333, 72, "unaligned", crowded, batched=True)
 
 
-@pytest.mark.parametrize("case", hopper_kinds.CASES[:3], ids=str)
+@pytest.mark.parametrize("case", [case for case in hopper_kinds.CASES if not case.sparse], ids=str)
 def test_a_k_that_is_short_of_one_block(case):
     crowded = {hopper_cases.crowded(config) for config in case.configs(336, 528)}
     for m, n, k in [(336, 528, 5), (400, 40, 24), (56, 592, 48)]:
-        assert not hopper_kinds.inexact_configs(case, m, n, k, "rows", crowded, batched=True)
+        assert not hopper_kinds.inexact_configs(case, m, n, k * 16 // case.problem().kind.x.bits, "rows", crowded, batched=True)
 
 
 @either_sparsity

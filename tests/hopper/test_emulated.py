@@ -82,8 +82,8 @@ def test_a_cluster_shares_its_loads(multicast):
 
 
 @pytest.mark.parametrize("k", [8, 24, 48, 56])
-def test_a_short_k_leaves_out_the_lines_past_its_end(k):
-    case, config = hopper_kinds.Case("bf16", layout="tn"), kg.Config(tile_m=128, tile_n=96, swap=False, stages=2, grid=1)
+def test_a_short_k_leaves_out_the_parts_past_its_end(k):
+    case, config = hopper_kinds.Case(layout="nn"), kg.Config(tile_m=128, tile_n=96, swap=False, stages=2, grid=1)
     for m, n in [(200, 136), (56, 40)]:
         assert not hopper_kinds.inexact_configs(case, m, n, k, "rows", [config])
 

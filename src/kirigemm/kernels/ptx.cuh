@@ -173,6 +173,14 @@ template <u32 COUNT, bool TRANSPOSE> INLINE void store_matrices_if(bool conditio
 #undef STMATRIX
 }
 
+// Stores 16 bytes to global memory. The stages leave L1 too small to hold any.
+INLINE void store_past_l1_if(bool condition, void* address, const u32 (&words)[4]) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.L1::no_allocate.v4.b32 [%1], {%2, %3, %4, %5}; }"
+                 :
+                 : "r"(u32(condition)), "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+}
+
 // Orders the ordinary accesses to shared memory that this thread has made or waited for before those of TMA and wgmma.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -122,7 +122,7 @@ INLINE void consume(const Params& p, const Output& out, Sum* workspace, TableSlo
         if (!GATED && p.split > 1) return reduce_tile(p, out, slot, acc, coord, smem, warpgroup);
 #endif
         writer.take(acc, coord, slot);
-        if (BUFFERED && work.is_last()) return writer.store_last_tile();
+        if (BUFFERED && work.is_last()) return store_last_tile(writer);
         writer.store_unless_deferred(mainloop.pipeline);
     }
 }

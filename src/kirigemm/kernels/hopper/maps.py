@@ -36,6 +36,7 @@ def plain_input(gemm: Gemm, slot: Slot, tile_rows: int, line_bytes: int, block_k
     """Describes a plain operand to TMA.
 
     If the tile has more rows than the matrix, the rest are never loaded, and what comes of them is never stored.
+    A line that is shorter than its swizzle still takes the swizzle's width in shared memory.
     """
     problem, kind = gemm.problem, gemm.problem.kind
     view, rows, is_k_major = (
@@ -44,10 +45,10 @@ def plain_input(gemm: Gemm, slot: Slot, tile_rows: int, line_bytes: int, block_k
     (row_stride, k_stride), element_bytes = view.strides, view.dtype.size_bytes
     tile_rows, box_length = min(tile_rows, rows), line_bytes // element_bytes
     if is_k_major:
+        box_length = min(box_length, block_k)
         length, lines, stride, box_lines, boxes = problem.k, rows, row_stride, tile_rows, block_k // box_length
     else:
         length, lines, stride, box_lines, boxes = rows, problem.k, k_stride, block_k, ceil_div(tile_rows, box_length)
-        # A line that is shorter than its swizzle still takes the swizzle's width in shared memory.
         box_length = min(box_length, round_up(rows, ALIGNMENT_BYTES // element_bytes))
     stride_bytes = stride * element_bytes if lines > 1 else round_up(length * element_bytes, ALIGNMENT_BYTES)
     depths = input_depths(gemm, view, 0)

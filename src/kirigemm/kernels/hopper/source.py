@@ -63,7 +63,7 @@ def source(spec: Spec) -> Source:
     files = (
         *("scheduler/gather_rows.cuh", "pipeline.cuh", "epilogue/output.cuh"),
         "epilogue/gate.cuh" if tile.gate else "epilogue/finish.cuh",
-        *("epilogue/direct.cuh", "epilogue/store.cuh", "epilogue/quads.cuh"),
+        *("epilogue/direct.cuh", "epilogue/store.cuh", "epilogue/last_tile.cuh", "epilogue/quads.cuh"),
         "scheduler/write_slice.cuh" if spec.workspace else "scheduler/cluster_split.cuh",
         *("mainloop/accumulators.cuh", f"mainloop/{format.name}.cuh", "gemm.cu"),
     )

@@ -10,13 +10,18 @@ INLINE u32 swizzled(u32 line, u32 inner, u32 outer) {
     return offset ^ (offset / 128 & (line / 8 - 1)) * 16;
 }
 
-// The line of a matrix that this thread addresses in a round's first stmatrix.
-INLINE u32 first_matrix_line(bool a_is_inner) {
+// Where in a slab the line of a matrix starts that this thread addresses in the first stmatrix.
+INLINE Place first_matrix_place(bool a_is_inner) {
     const u32 matrix = threadIdx.x / 8 % MATRICES, line = threadIdx.x % 8;
     // A gate of alternate rows leaves a warp with eight in each half of the slab.
     const u32 warp = threadIdx.x % 128 / 32;
     const u32 a = GATED && PIECES == 1 ? warp * 8 + matrix % 2 * 32 : warp * 16 + matrix % 2 * 8, b = matrix / 2 * 8;
-    return a_is_inner ? swizzled(SLAB_ROWS, a, b + line) : swizzled(ROUND, b, a + line);
+    return a_is_inner ? Place{a, b + line} : Place{a + line, b};
+}
+
+INLINE u32 first_matrix_line(bool a_is_inner) {
+    const auto [a, b] = first_matrix_place(a_is_inner);
+    return a_is_inner ? swizzled(SLAB_ROWS, a, b) : swizzled(ROUND, b, a);
 }
 
 INLINE Place place_of_round(TileCoord tile, u32 warpgroup, u32 round) {
@@ -185,29 +190,6 @@ struct TileWriter {
     INLINE void store_pending() {
 #pragma unroll 1
         while (pending()) store_round();
-    }
-
-    // Nothing hides the last tile's stores. But the stages are now free, so no round has to wait for a buffer.
-    INLINE void store_last_tile() {
-        constexpr u32 BATCH = 4;  // rounds between barriers, one for each warp to send
-        const u32 start = buffers.smem + STAGES_OFFSET + warpgroup * ROUNDS * BUFFER_BYTES;
-        wait_for_lent_stage();
-        sync_threads(1, TILE_THREADS);
-#pragma unroll
-        for (u32 first = 0; first < ROUNDS; first += BATCH) {
-            fill(start + first_line, BUFFER_BYTES, [&](u32 round) { return round / BATCH == first / BATCH; });
-            fence_async_proxy();
-            sync_warpgroup();
-            const u32 own = first + threadIdx.x / 32 % 4;
-            if (is_aligned(p) && own < ROUNDS && threadIdx.x % 32 == 0) {
-                send(p, out.map, place_of_round(coord, warpgroup, own), depth_of(p, coord),
-                     start + own * BUFFER_BYTES);
-                tma_commit();
-            }
-        }
-#pragma unroll 1
-        for (u32 round = 0; !is_aligned(p) && round < ROUNDS; ++round) copy_out(start + round * BUFFER_BYTES, round);
-        tma_wait_for_reads<0>();
     }
 
     INLINE void sync_warpgroup() const { sync_threads(2 + warpgroup, 128); }

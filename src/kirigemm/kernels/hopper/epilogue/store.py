@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from kirigemm.kernels.gemm import ALIGNMENT_BYTES, Gemm, Slot
 from kirigemm.kernels.hopper import maps
 from kirigemm.kernels.hopper.mainloop import Format
+from kirigemm.kernels.hopper.mainloop.format import Pair
 from kirigemm.kernels.hopper.tile import SLAB_ROWS, SMEM_LIMIT_BYTES
 from kirigemm.launch import TensorMap
 from kirigemm.problem import MAX_SIZE
@@ -92,7 +93,7 @@ class Store:
     @property
     def last_tile_bytes(self) -> int:
         """Gives what the last tile takes of the stages, through which it leaves."""
-        return 2 * self._tile.out_rows * self._tile.columns
+        return 2 * max(self._last_pitches.a * self._tile.columns, self._last_pitches.b * self._tile.out_rows)
 
     @property
     def constants(self) -> dict[str, int]:
@@ -107,6 +108,10 @@ class Store:
             "BUFFERS": self.buffers,
             "LENT_ROUNDS": self.lent_rounds,
             "BUFFER_BYTES": self.buffer_bytes,
+            "LAST_PITCH_A": self._last_pitches.a,
+            "LAST_PITCH_B": self._last_pitches.b,
+            "LAST_BY_TMA_A": self._last_by_tma.a,
+            "LAST_BY_TMA_B": self._last_by_tma.b,
         }
 
     @cached_property
@@ -133,6 +138,17 @@ class Store:
         (pitch_bytes, _), sizes = out.strides_bytes, (out.size_inner, lines, size_outer + 1)
         above = -lines * pitch_bytes % 2**64
         return TensorMap(Slot.OUT, 2, sizes, (pitch_bytes, pitch_bytes), box, swizzle_bytes, offset_bytes=above)
+
+    @property
+    def _last_by_tma(self) -> Pair:
+        """Says whether TMA stores the last tile, if its lines run along A and if they run along B."""
+        area = self._tile.out_rows * self._tile.columns
+        return Pair(area >= 64 * 64, area > 64 * 128 and self._tile.columns % 64 == 0)
+
+    @property
+    def _last_pitches(self) -> Pair:
+        """Gives the elements in the last tile's lines along A and along B, padded so that no banks conflict."""
+        return Pair(self._tile.out_rows | 8, self._tile.columns | 8)
 
     @cached_property
     def _spare_bytes(self) -> int:

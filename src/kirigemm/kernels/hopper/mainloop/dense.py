@@ -48,8 +48,7 @@ class Dense(Format):
 
     @cached_property
     def cuts_block(self) -> bool:
-        """An operand that lies across k has a line for each k, and TMA is slow over those that are out of bounds."""
-        return any(self.tile.transposed)
+        return not (self.promotes or self.kind.grouped)
 
     @property
     def sliced_menu(self) -> Menu:

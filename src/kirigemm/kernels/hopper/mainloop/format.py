@@ -199,7 +199,7 @@ class Format(abc.ABC):
 
     @cached_property
     def cuts_block(self) -> bool:
-        """Says whether a k that is short of one block leaves out the parts past its end."""
+        """Says whether a k shorter than a block leaves out the parts past its end, which TMA is slow to fill in."""
         return False
 
     @property
@@ -220,9 +220,8 @@ class Format(abc.ABC):
     def _plain_input(self, gemm: Gemm, slot: Slot, is_a: bool) -> Input:
         tile, line_bytes = self.tile, self.line_bytes
         rows, width_bytes = (tile.rows // tile.pieces, line_bytes.a) if is_a else (tile.columns, line_bytes.b)
-        is_k_major = self.kind.x_is_k_major if slot is Slot.X else self.kind.w_is_k_major
-        parts = self.parts if is_k_major else self.parts_for(gemm.problem.k)
-        return maps.plain_input(gemm, slot, rows, width_bytes, self.block_k // self.parts * parts)
+        block_k = self.block_k // self.parts * self.parts_for(gemm.problem.k)
+        return maps.plain_input(gemm, slot, rows, width_bytes, block_k)
 
 
 def promotes(kind: Kind) -> bool:
