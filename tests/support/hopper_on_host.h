@@ -147,8 +147,9 @@ template <class... Words> void store_shared(u32 address, Words... values) {
 inline void store_shared_if(bool condition, u32 address, u32 value) {
     if (condition) store_shared(address, value);
 }
-inline void store_past_l1_if(bool condition, void* address, const u32 (&words)[4]) {
-    if (condition) *static_cast<uint4*>(address) = {words[0], words[1], words[2], words[3]};
+template <class Value> void store_global_if(bool condition, void* address, const Value& value) {
+    if (condition && reinterpret_cast<u64>(address) % sizeof value) __builtin_trap();
+    if (condition) __builtin_memcpy(address, &value, sizeof value);
 }
 template <u32 COUNT, bool TRANSPOSE> void store_matrices_if(bool condition, u32 address, const u32* words) {
     if (condition) emulator::store_matrices(address, words, COUNT, TRANSPOSE);

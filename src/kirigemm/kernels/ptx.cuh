@@ -173,12 +173,19 @@ template <u32 COUNT, bool TRANSPOSE> INLINE void store_matrices_if(bool conditio
 #undef STMATRIX
 }
 
-// Stores 16 bytes to global memory. The stages leave L1 too small to hold any.
-INLINE void store_past_l1_if(bool condition, void* address, const u32 (&words)[4]) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.L1::no_allocate.v4.b32 [%1], {%2, %3, %4, %5}; }"
-                 :
-                 : "r"(u32(condition)), "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                 : "memory");
+// The stages leave little of L1, and a plain store waits for room there.
+template <typename Value> INLINE void store_global_if(bool condition, void* address, const Value& value) {
+#define STORE(form, ...)                                                                        \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.L1::no_allocate." form "; }" \
+                 ::"r"(u32(condition)), "l"(address), __VA_ARGS__ : "memory")
+    u32 words[4] = {};
+    memcpy(words, &value, sizeof value);
+    if constexpr (sizeof value == 1) STORE("b8 [%1], %2", "r"(words[0]));
+    else if constexpr (sizeof value == 2) STORE("b16 [%1], %2", "r"(words[0]));
+    else if constexpr (sizeof value == 4) STORE("b32 [%1], %2", "r"(words[0]));
+    else if constexpr (sizeof value == 8) STORE("v2.b32 [%1], {%2, %3}", "r"(words[0]), "r"(words[1]));
+    else STORE("v4.b32 [%1], {%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+#undef STORE
 }
 
 // Orders the ordinary accesses to shared memory that this thread has made or waited for before those of TMA and wgmma.

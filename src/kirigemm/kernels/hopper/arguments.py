@@ -82,7 +82,7 @@ class Template:
             format_gathers=x.gathers,
         )
         packed, terms = self._pack(fields), self._terms(problem.m, problem.n)
-        out_map = self._out_map(self._out, lines) or _UNUSED_MAP
+        out_map = (not schedule.is_one_wave and self._out_map(self._out, lines)) or _UNUSED_MAP
         parameters = (a.map, b.map, out_map, *w.parameters, *x.parameters, _OUT, packed, *schedule.parameters, *terms)
         smem_bytes = SMEM_LIMIT_BYTES[config.ctas_per_sm]  # all of its share, which keeps further CTAs off the SM
         grid = (schedule.ctas, 1, 1)

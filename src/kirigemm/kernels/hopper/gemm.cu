@@ -141,11 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     if (warp >= CONSUMER_WARPS) {
         if constexpr (!GROUPED) first = Scheduler{p}.first().coord();
     } else if (warp < 4 && elect_one()) {
-        if (warp == 0) {
-            prefetch_map(map_a);
-            prefetch_map(map_b);
-            if (BUFFERED && is_aligned(p)) prefetch_map(map_out);
-        }
+        if (warp == 0) prefetch_map(map_a), prefetch_map(map_b);
         if (warp == 1) TableSlot::initialise(smem), StorePipeline::initialise(smem);
         if (warp >= 2) Pipeline::initialise(p, smem, warp == 2);
     }
@@ -167,6 +163,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
         else if (BUFFERED && warp == STORE_WARP && is_aligned(p) && elect_one()) store_tiles(p, map_out, smem);
     } else {
         if constexpr (CONSUMER_REGISTERS != 0) grow_registers<CONSUMER_REGISTERS>();
-        consume(p, Output{map_out, elements, epilogue}, WORKSPACE, slot, smem, warp / 4);
+        consume(p, Output{elements, epilogue}, WORKSPACE, slot, smem, warp / 4);
     }
 }

@@ -13,16 +13,17 @@ INLINE void store_directly(const Params& p, const Output& out, const Pairs& pair
 #pragma unroll
         for (u32 pair = 0; pair < PAIRS; ++pair) {
             const auto [row, column] = place_of(pair);
-            if (int(row) < rows_left && int(column) < columns_left)
-                *reinterpret_cast<OutputPair*>(start + row * stride_a + column) = pairs[pair];
+            const bool is_inside = int(row) < rows_left && int(column) < columns_left;
+            store_global_if(is_inside, start + row * stride_a + column, pairs[pair]);
         }
     } else {
 #pragma unroll
         for (u32 pair = 0; pair < PAIRS; ++pair) {
             const auto [row, column] = place_of(pair);
             OutputElement* const low = start + row * stride_a + column * stride_b;
-            if (int(row) < rows_left && int(column) < columns_left) *low = pairs[pair];
-            if (int(row) < rows_left && int(column) + 1 < columns_left) low[stride_b] = high_element(pairs[pair]);
+            const int left = int(row) < rows_left ? columns_left - column : 0;
+            store_global_if(left > 0, low, OutputElement(pairs[pair]));
+            store_global_if(left > 1, low + stride_b, OutputElement(high_element(pairs[pair])));
         }
     }
 }

@@ -1,7 +1,6 @@
-// Nothing hides the last tile's stores, but the stages are free by then, so the whole tile passes through them.
-//
-// TMA moves a large tile sooner than threads do. But it takes longer to start, and it cuts a line into boxes, whose
-// partial sectors L2 is slow to write. store.py says which tiles it takes.
+// Nothing hides the last tile's stores, but the stages are free by then. So the whole tile is laid out there in the
+// output's own lines, and its threads store those. TMA takes longer to start, and cuts a line into boxes, whose partial
+// sectors L2 is slow to write.
 
 template <bool A_IS_INNER> struct LastTile {
     static constexpr u32 LENGTH = A_IS_INNER ? OUT_ROWS : TILE_B, LINES = A_IS_INNER ? TILE_B : OUT_ROWS;
@@ -9,42 +8,17 @@ template <bool A_IS_INNER> struct LastTile {
 
     const TileWriter& writer;
     const Params& p = writer.p;
-    const TileCoord coord = writer.coord;
     const u32 start = writer.buffers.smem + STAGES_OFFSET;
 
     INLINE void store() const {
-        writer.wait_for_lent_stage();
-        if ((A_IS_INNER ? LAST_BY_TMA_A : LAST_BY_TMA_B) && is_aligned(p)) store_by_tma();
-        else store_by_threads();
-    }
-
-    INLINE void store_by_tma() const {
-        constexpr u32 BATCH = 4;  // rounds between barriers, one for each warp to send
-        const u32 buffers = start + writer.warpgroup * ROUNDS * BUFFER_BYTES;
-        sync_threads(1, TILE_THREADS);  // every warp has finished with the stages
-#pragma unroll
-        for (u32 first = 0; first < ROUNDS; first += BATCH) {
-            writer.fill_as<A_IS_INNER>(buffers + writer.first_line, BUFFER_BYTES,
-                                       [&](u32 round) { return round / BATCH == first / BATCH; });
-            fence_async_proxy();
-            writer.sync_warpgroup();
-            const u32 own = first + threadIdx.x / 32 % 4;
-            if (own < ROUNDS && threadIdx.x % 32 == 0) {
-                send(p, writer.out.map, place_of_round(coord, writer.warpgroup, own), depth_of(p, coord),
-                     buffers + own * BUFFER_BYTES);
-                tma_commit();
-            }
-        }
-        tma_wait_for_reads<0>();
-    }
-
-    INLINE void store_by_threads() const {
         constexpr u32 LANES = LENGTH > 128 ? 32 : LENGTH > 64 ? 16 : LENGTH > 32 ? 8 : LENGTH > 16 ? 4 : 2;
+        const TileCoord coord = writer.coord;
         const u32 inner = A_IS_INNER ? coord.a : coord.b, outer = A_IS_INNER ? coord.b : coord.a;
         const int lines = min(int(outer_end(p, coord) - outer), int(LINES));
         const int length = min(int(p.size_inner - inner), int(LENGTH));
         OutputElement* const corner = writer.out.at(p, GENERAL && !GROUPED ? coord.batch : 0, inner, outer);
-        sync_threads(1, TILE_THREADS);
+        writer.wait_for_lent_stage();
+        sync_threads(1, TILE_THREADS);  // every warp has finished with the stages
         lay_out_lines();
         sync_threads(1, TILE_THREADS);
         if (is_aligned(p)) {
@@ -87,8 +61,8 @@ template <bool A_IS_INNER> struct LastTile {
                 else words[i][0] = load_shared_u16(i * STEP < left ? from : first);
 #pragma unroll
             for (int i = 0; i < AT_ONCE; ++i, to += STEP * p.stride_outer)
-                if constexpr (WIDTH > 1) store_past_l1_if(i * STEP < left, to, words[i]);
-                else if (i * STEP < left) *to = words[i][0];
+                if constexpr (WIDTH > 1) store_global_if(i * STEP < left, to, words[i]);
+                else store_global_if(i * STEP < left, to, u16(words[i][0]));
         }
     }
 };

@@ -28,7 +28,6 @@ INLINE Place place_of(u32 pair) {
 INLINE bool is_aligned(const Params& p) { return (BUFFERED && !GENERAL) || p.out_aligned; }
 
 struct Output {
-    const TensorMap& map;  // valid only if BUFFERED and `is_aligned`
     OutputElement* elements;
     const Epilogue epilogue;
 

@@ -25,7 +25,7 @@ struct QuadWriter {
         const int left = p.size_inner - (p.a_is_inner ? coord.a : coord.b) - along;
         OutputElement* const line = first + across * p.stride_outer;
         if (is_aligned(p)) {
-            if (left > 0) *reinterpret_cast<Quad*>(line + along) = quad;
+            store_global_if(left > 0, line + along, quad);
         } else {
 #pragma unroll 1
             for (int i = 0; i < 4 && i < left; ++i) {

@@ -66,6 +66,7 @@ INLINE void store_tiles(const Params& p, const TensorMap& map, u32 smem) {
     u32 unreleased = 0;  // the barrier of the last round's buffers
 #pragma unroll 1
     for (Work work = Scheduler{p}.first(); !work.is_last() && !work.is_slice(); work.advance()) {
+        prefetch_map(map);
         const TileCoord tile = work.coord();
         const u32 depth = depth_of(p, tile);
         if constexpr (LENT_ROUNDS > 0) {
@@ -134,8 +135,8 @@ struct TileWriter {
         if constexpr (LENT_ROUNDS > 0) {
             wait_for_lent_stage();
             pipeline.wait_until_full();
-            fill_as<A_IS_INNER, 0, LENT_ROUNDS>(lent_buffer(pipeline, warpgroup, 0) + first_line,
-                                                WARPGROUPS * BUFFER_BYTES, [](u32) { return true; });
+            fill<A_IS_INNER, 0, LENT_ROUNDS>(lent_buffer(pipeline, warpgroup, 0) + first_line,
+                                             WARPGROUPS * BUFFER_BYTES, [](u32) { return true; });
             hand_over(buffers.lent_full());
             pipeline.advance();
         }
@@ -145,7 +146,7 @@ struct TileWriter {
     template <bool A_IS_INNER, u32 FIRST> INLINE void store_rounds_from() {
         if constexpr (FIRST < ROUNDS) {
             barrier_wait(buffers.empty(), buffers.parity ^ 1);
-            fill_as<A_IS_INNER, FIRST, FIRST + 1>(buffers.buffer(warpgroup) + first_line, 0, [](u32) { return true; });
+            fill<A_IS_INNER, FIRST, FIRST + 1>(buffers.buffer(warpgroup) + first_line, 0, [](u32) { return true; });
             hand_over(buffers.full());
             buffers.advance();
             store_rounds_from<A_IS_INNER, FIRST + 1>();
@@ -171,7 +172,9 @@ struct TileWriter {
         else sync_warpgroup();
         // Registers can be indexed only by constants, so every round is spelled out. Skipping one by a branch would
         // take longer than passing over its instructions.
-        fill(buffer + first_line, 0, [&](u32 round) { return round == next_round; });
+        const auto is_next = [&](u32 round) { return round == next_round; };
+        if (p.a_is_inner) fill<true>(buffer + first_line, 0, is_next);
+        else fill<false>(buffer + first_line, 0, is_next);
         if (is_aligned(p)) {
             hand_over(buffers.full());
         } else {
@@ -195,14 +198,9 @@ struct TileWriter {
     INLINE void sync_warpgroup() const { sync_threads(2 + warpgroup, 128); }
 
     // Writes each round that is `chosen` to a buffer, `pitch` bytes past the last round's.
-    template <typename Chosen> INLINE void fill(u32 line, u32 pitch, Chosen chosen) const {
-        if (p.a_is_inner) fill_as<true>(line, pitch, chosen);
-        else fill_as<false>(line, pitch, chosen);
-    }
-
     // A step across lines keeps the swizzle as it is; a step along a line passes through its exclusive or.
     template <bool A_IS_INNER, u32 FIRST = 0, u32 END = ROUNDS, typename Chosen>
-    INLINE void fill_as(u32 line, u32 pitch, Chosen chosen) const {
+    INLINE void fill(u32 line, u32 pitch, Chosen chosen) const {
 #pragma unroll
         for (u32 pair = FIRST * ROUND / 4; pair < END * ROUND / 4; pair += MATRICES) {
             const u32 round = pair * 4 / ROUND, column = pair * 4 % ROUND;
@@ -231,7 +229,7 @@ struct TileWriter {
                 elements[i] = load_shared_u16(buffer + first * 256 + swizzled(line, thread + 128 * i, 0));
 #pragma unroll
             for (u32 i = 0; i < AT_ONCE; ++i, lines_left -= step, to += step * p.stride_outer)
-                if (lines_left > 0) *to = elements[i];
+                store_global_if(lines_left > 0, to, elements[i]);
         }
     }
 };

@@ -110,8 +110,6 @@ class Store:
             "BUFFER_BYTES": self.buffer_bytes,
             "LAST_PITCH_A": self._last_pitches.a,
             "LAST_PITCH_B": self._last_pitches.b,
-            "LAST_BY_TMA_A": self._last_by_tma.a,
-            "LAST_BY_TMA_B": self._last_by_tma.b,
         }
 
     @cached_property
@@ -138,12 +136,6 @@ class Store:
         (pitch_bytes, _), sizes = out.strides_bytes, (out.size_inner, lines, size_outer + 1)
         above = -lines * pitch_bytes % 2**64
         return TensorMap(Slot.OUT, 2, sizes, (pitch_bytes, pitch_bytes), box, swizzle_bytes, offset_bytes=above)
-
-    @property
-    def _last_by_tma(self) -> Pair:
-        """Says whether TMA stores the last tile, if its lines run along A and if they run along B."""
-        area = self._tile.out_rows * self._tile.columns
-        return Pair(area >= 64 * 64, area > 64 * 128 and self._tile.columns % 64 == 0)
 
     @property
     def _last_pitches(self) -> Pair:

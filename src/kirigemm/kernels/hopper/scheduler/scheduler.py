@@ -22,6 +22,7 @@ _MAX_CTAS = 2**31 - 1
 class Schedule(NamedTuple):
     ctas: int
     cluster: int
+    is_one_wave: bool  # no CTA has a second work item
     prefetchable_blocks: int  # of a CTA's first work item, if that is known before the last kernel ends
     rows_per_weight: float  # of x
     fields: dict[str, Any]  # its share of `Params`
@@ -55,7 +56,7 @@ class Scheduler(abc.ABC):
             raise UnsupportedError(f"{gemm.problem} has more than {_MAX_CTAS:,} tiles of {size}.")
         clusters = units if split > 1 else min(units, max(config.grid // cluster, 1))
         fields = {"blocks": blocks, "steps": steps, "split": split, "by_split": divisor(split)} | _unit_fields(unit)
-        return Schedule(clusters * cluster, cluster, blocks // split, gemm.problem.m, fields)
+        return Schedule(clusters * cluster, cluster, clusters == units, blocks // split, gemm.problem.m, fields)
 
 
 @functools.cache

@@ -54,6 +54,7 @@ class Workspace(Persistent):
             fields.update(last_coord_a=ANYWHERE, last_coord_b=ANYWHERE)
         return schedule._replace(
             ctas=cluster * (places if whole else sliced * slices),
+            is_one_wave=not whole,
             prefetchable_blocks=schedule.prefetchable_blocks // (1 if whole else slices),
             parameters=(Pointer(Slot.WORKSPACE),),
             workspace_bytes=sliced * slices * unit_bytes,

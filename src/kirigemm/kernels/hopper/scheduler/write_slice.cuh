@@ -19,10 +19,9 @@ INLINE void write_slice(const Params& p, Sum* workspace, const Work& work, const
     };
     if (p.a_is_inner)
         for_each_pair([&](int a, int b, Two two) {
-            if (b < lines) first[b * TILE_A + a] = two.low, first[(b + 1) * TILE_A + a] = two.high;
+            store_global_if(b < lines, first + b * TILE_A + a, two.low);
+            store_global_if(b < lines, first + (b + 1) * TILE_A + a, two.high);
         });
     else
-        for_each_pair([&](int a, int b, Two two) {
-            if (a < lines) *reinterpret_cast<Two*>(first + a * TILE_B + b) = two;
-        });
+        for_each_pair([&](int a, int b, Two two) { store_global_if(a < lines, first + a * TILE_B + b, two); });
 }
