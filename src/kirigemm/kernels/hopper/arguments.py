@@ -5,7 +5,7 @@ from kirigemm.kernels import epilogue
 from kirigemm.kernels.gemm import Gemm, Launches, Slot
 from kirigemm.kernels.hopper.config import Config
 from kirigemm.kernels.hopper.epilogue.store import Output
-from kirigemm.kernels.hopper.scheduler.workspace import SUMMING_THREADS
+from kirigemm.kernels.hopper.scheduler.workspace import SUMMING_BYTES, SUMMING_THREADS
 from kirigemm.kernels.hopper.source import params, source, summing_source
 from kirigemm.kernels.hopper.spec import spec_of
 from kirigemm.kernels.hopper.tile import SMEM_LIMIT_BYTES
@@ -89,12 +89,13 @@ class Template:
         product = Launch(self._source, grid, spec.threads, parameters, smem_bytes, schedule.cluster, dependent=True)
         if schedule.summing_grid is None:
             return Launches((product,))
+        tables_bytes = epilogue.table_bytes(problem.kind, spec.fusion, spec.tile.rows, spec.tile.columns)
         summing = Launch(
             source=summing_source(spec),
             grid=schedule.summing_grid,
             threads=SUMMING_THREADS,
             parameters=(Pointer(Slot.WORKSPACE), _OUT, packed, *terms),
-            smem_bytes=epilogue.table_bytes(problem.kind, spec.fusion, spec.tile.rows, spec.tile.columns),
+            smem_bytes=SUMMING_BYTES + tables_bytes,
             dependent=True,
         )
         return Launches((product, summing), schedule.workspace_bytes)

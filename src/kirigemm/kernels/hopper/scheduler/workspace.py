@@ -10,11 +10,12 @@ from kirigemm.kernels.hopper.scheduler.scheduler import ANYWHERE, DIVISOR, Sched
 from kirigemm.launch import Pointer
 
 SUMMING_THREADS = 256
+SUMMING_BYTES = 16 * SUMMING_THREADS  # of shared memory, ahead of the epilogue's tables
 MAX_WORKSPACE_BYTES = 64 * 2**20
 
 _SUM_BYTES = 4
 _SLICES_PER_LANE = 9  # the loads that sum_slices.cu has in flight
-_MAX_LANES_LOG2 = 4  # so that a warp still reads whole sectors
+_MAX_LANES_LOG2 = 4  # so that a warp still reads whole lines
 
 
 class Workspace(Persistent):
