@@ -1,9 +1,10 @@
 """The Triton sweep's cases are kinds of product, each with configs and with shapes to fit to and to hold out."""
 
+import dataclasses
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from kirigemm import dtypes
@@ -55,19 +56,21 @@ CASES = (
 )
 
 
-def configs(case: Case) -> tuple[list[Config], list[Config]]:
-    """Gives 38 configs to fit to, and 26 to hold out, of which half are among the first."""
+def configs(case: Case, seed: int) -> tuple[list[Config], list[Config]]:
+    """Gives 51 configs to fit to, and 26 to hold out: 13 of the first, and 13 others that the seed draws."""
     generator = random.Random(str(case))
-    listed = [Config(*map(int, words.split())) for words in generator.sample(_LISTED, len(_LISTED))]
-    mixed = itertools.chain.from_iterable(itertools.zip_longest(listed, itertools.islice(_drawn(generator), 500)))
-    found = list(dict.fromkeys(config for config in mixed if config and _is_light(config, case)))[:51]
-    generator.shuffle(found)
-    return found[:38], found[25:]
+    fitted = _mixed(case, generator, [])[:51]
+    generator.shuffle(fitted)
+    return fitted, fitted[25:38] + _mixed(case, random.Random(f"{case} {seed}"), fitted)[:13]
 
 
-def problems(case: Case, held_out: bool) -> Iterator[Problem]:
-    """Gives endless shapes, of which every third is large. No (n, k) is both held out and fitted to."""
-    generator = random.Random(f"{case} {held_out}")
+def problems(case: Case, seed: int | None, unlike: Container[tuple[int, int]] = ()) -> Iterator[Problem]:
+    """Gives endless shapes, of which every third is large: those to fit to or, with a seed, some to hold out.
+
+    No (n, k) is in both, and none is in `unlike`.
+    """
+    held_out = seed is not None
+    generator = random.Random(f"{case} {seed if held_out else False}")
     most_flops = _MOST_FLOPS.get(case.dtype, _MOST_NARROW_FLOPS)
 
     def size(name: str, drawn: int) -> int:
@@ -84,9 +87,25 @@ def problems(case: Case, held_out: bool) -> Iterator[Problem]:
             if least_flops <= 2 * m * n * k <= most_flops
             and max(m * k, n * k, m * n) <= _MOST_ELEMENTS
             and (random.Random(n << 32 | k).random() < 0.5) == held_out
+            and (n, k) not in unlike
         )
         m = m if count % 2 or "m" in case.ragged else 1 << m.bit_length() - 1
         yield Problem(m, n, k, case.dtype, layout=case.layout, fast_accumulate=True)
+
+
+def _mixed(case: Case, generator: random.Random, taken: list[Config]) -> list[Config]:
+    """Takes listed and drawn configs in turn. One that differs from a taken one only in `group_m` is left out."""
+    seen = {dataclasses.replace(config, group_m=8) for config in taken}
+    listed = [Config(*map(int, words.split())) for words in generator.sample(_LISTED, len(_LISTED))]
+    pairs = itertools.zip_longest(
+        (config for config in listed if config not in seen),
+        (
+            config
+            for config in itertools.islice(_drawn(generator), 500)
+            if dataclasses.replace(config, group_m=8) not in seen
+        ),
+    )
+    return list(dict.fromkeys(config for pair in pairs for config in pair if config and _is_light(config, case)))
 
 
 def _drawn(generator: random.Random) -> Iterator[Config]:

@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -28,6 +28,7 @@ from kirigemm.problem import Problem
 
 _FIRST_SHAPES = 20  # of each case, which are timed while the next cases compile
 _MOST_SHAPES = 120
+_HELD_OUT_SHAPES = 18  # of each case, when there are none to fit to
 
 
 class _Turn(NamedTuple):
@@ -37,17 +38,24 @@ class _Turn(NamedTuple):
     configs: list[Config]
 
 
-def _turns(mma_sync: bool) -> list[_Turn]:
-    """Puts the work in an order in which any deadline leaves both files with every case."""
+def _turns(seed: int, fitted: Container[tuple[int, int]], held_out_only: bool, mma_sync: bool) -> list[_Turn]:
+    """Puts the work in an order in which a deadline past each case's first shapes leaves every case in each file."""
+    parts = (
+        ["test"] * _HELD_OUT_SHAPES if held_out_only else ["fit", "test", "fit", "test", "fit"] * (_MOST_SHAPES // 5)
+    )
     by_case = []
     for case in triton_cases.CASES:
-        configs = dict(zip(("fit", "test"), triton_cases.configs(case), strict=True))
-        shapes = {part: triton_cases.problems(case, held_out=part == "test") for part in configs}
-        parts = itertools.islice(itertools.cycle(("fit", "test", "fit", "test", "fit")), _MOST_SHAPES)
+        configs = dict(zip(("fit", "test"), triton_cases.configs(case, seed), strict=True))
+        shapes = {"fit": triton_cases.problems(case, None), "test": triton_cases.problems(case, seed, fitted)}
         drawn = ((part, next(shapes[part])) for part in parts)
         by_case.append([_Turn(part, problem, Variant.of(problem, mma_sync), configs[part]) for part, problem in drawn])
     later = zip(*(turns[_FIRST_SHAPES:] for turns in by_case), strict=True)
     return [*itertools.chain(*(turns[:_FIRST_SHAPES] for turns in by_case), *later)]
+
+
+def _fitted_weights(folder: Path) -> set[tuple[int, int]]:
+    paths = (path for path in folder.glob("*-triton-*.csv.gz") if not path.name.endswith("-test.csv.gz"))
+    return {(problem.n, problem.k) for path in paths for problem in triton_timings.read(path).timed}
 
 
 def _usage(variant: Variant, config: Config, arch: str) -> Usage | None:
@@ -103,15 +111,20 @@ def time_configs(problem: Problem, variant: Variant, configs: list[Config], arch
 def main(
     folder: Annotated[Path, typer.Argument(help="Where to write, such as timings.", exists=True, file_okay=False)],
     arch: Annotated[str, typer.Option(help="Of the card present.")] = "sm_90",
+    seed: Annotated[int, typer.Option(help="Draws the held-out shapes, and half of the held-out configs.")] = 0,
+    held_out_only: Annotated[bool, typer.Option("--held-out-only", help="Time and write only the test file.")] = False,
     seconds: Annotated[float, typer.Option(help="Stop after this long, and keep what is done.", min=0)] = 3600,
     mma_sync: Annotated[bool, typer.Option("--mma-sync", help="Compile without wgmma, as for earlier cards.")] = False,
 ) -> None:
-    """Write PROFILE-triton-kinds-fit.csv.gz, and PROFILE-triton-kinds-test.csv.gz, which is held out."""
-    deadline, turns = time.monotonic() + seconds, _turns(mma_sync)
+    """Write PROFILE-triton-kinds-fit.csv.gz, and PROFILE-triton-kinds-test.csv.gz, which is held out.
+
+    No (n, k) of the test file is in any of the folder's Triton files to fit to.
+    """
+    deadline, turns = time.monotonic() + seconds, _turns(seed, _fitted_weights(folder), held_out_only, mma_sync)
     with compiling(((turn.variant, config) for turn in turns for config in turn.configs), arch) as usage:
         gpu = present.present_gpu(torch.cuda.current_device())
         stamp = (gpu.title, gpu.name, triton.__version__, str(datetime.date.today()))
-        results = {part: TritonTimings(*stamp, {}) for part in ("fit", "test")}
+        results = {turn.part: TritonTimings(*stamp, {}) for turn in turns}
         gc.disable()  # a collection between two plain launches would count as a kernel's time
         try:
             for part, problem, variant, configs in itertools.takewhile(lambda _: time.monotonic() < deadline, turns):
