@@ -119,6 +119,7 @@ void Floors::Block::set(int i, int kernel, const Counts& c, const Rates& card, c
       }
     }
   stages[i] = c.stages, free_steps[i] = card.first_fill_share * c.stages;
+  l2_queue_share[i] = c.load_requests ? card.l2_queue_share : 0;
   const double byte_us = c.cluster_ctas / split_k * card.l2_byte_us;
   const Landing landing(c, card);
   x_link_us[i] = byte_us * operands.x_bytes * landing.x_share;
@@ -242,7 +243,8 @@ size_t Floors::evaluate(const std::vector<const Block*>& blocks, const Rates& ca
       const float summing_us = b.slices_last_wave[i] * (b.summing_us[i] + dependent * slice_us * g.slices[i] +
                                                         g.summed_share[i] * sum_bytes * b.sum_byte_us[i]);
       const float loop_us = __builtin_sqrtf(__builtin_sqrtf(loop_fourth)) + busy_steps * of(full.queue, partial.queue);
-      const float floor_us = of(full.ends, partial.ends) + start_us + loop_us + summing_us;
+      const float l2_queue_us = b.l2_queue_share[i] * banks_us;
+      const float floor_us = of(full.ends, partial.ends) + start_us + loop_us + l2_queue_us + summing_us;
       floors_us[i] = floor_us < NEVER ? g.factor[i] * floor_us : 0;
     }
     for (int i = 0; i < SIZE; ++i) {

@@ -59,7 +59,7 @@ class Floors {
     struct {
       Times full, partial;
     } by_alignment[ALIGNMENTS];
-    Row busy_gap, own_gap, free_steps;
+    Row busy_gap, own_gap, free_steps, l2_queue_share;
 
     Row x_link_us, w_link_us;  // for an element of each of a unit's rows
     Row stages, crowding, closeness, pj_per_flop, w_waste;

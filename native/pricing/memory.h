@@ -23,15 +23,21 @@ struct Load {
 
 struct Loads {
   Load x, w;
+  double kept_lines = 0;  // beyond those that the bytes fill, which L1 serves
 
   Loads(const Counts& c, const Product& p)
-      : x(rows(c, c.tile_m, p.m) * c.step_k * p.operands.x_bytes, c.x_run_bytes, least_runs(c, p.operands.x_is_k_major),
-          p.x_alignment_bytes),
-        w(rows(c, c.tile_n, p.n) * c.step_k * p.operands.w_bytes, c.w_run_bytes, least_runs(c, p.operands.w_is_k_major),
-          p.w_alignment_bytes) {
+      : x(rows(c, c.tile_m, p.m) * c.step_k * p.operands.x_bytes, asked_run(c, c.x_run_bytes),
+          least_runs(c, p.operands.x_is_k_major), p.x_alignment_bytes),
+        w(rows(c, c.tile_n, p.n) * c.step_k * p.operands.w_bytes, asked_run(c, c.w_run_bytes),
+          least_runs(c, p.operands.w_is_k_major), p.w_alignment_bytes) {
+    if (!c.late_loads) return;
     // Loads that are waited for pass through L1, which keeps the rest of each line for the next step.
-    if (c.late_loads) x.spare_bytes = x.split_bytes = w.spare_bytes = w.split_bytes = 0;
+    kept_lines = (x.spare_bytes + w.spare_bytes) / LINE_BYTES;
+    x.spare_bytes = x.split_bytes = w.spare_bytes = w.split_bytes = 0;
   }
+
+  // A warp asks for a line's worth at a time, so each such piece of a misaligned run straddles two lines.
+  static double asked_run(const Counts& c, double bytes) { return c.load_requests ? min(bytes, LINE_BYTES) : bytes; }
 
   // TMA takes each line of a box in turn, however few rows an operand that lies across k has.
   static double least_runs(const Counts& c, bool is_k_major) { return is_k_major || c.load_requests ? 0 : c.step_k; }

@@ -1,7 +1,7 @@
 // `price` is the one function that turns a kernel's counts and a card's rates into time.
 //
 //     latency = prologue + main loop + epilogue + reduction
-//     main loop = norm4(busiest SM, L2, last-level cache, DRAM, power limit) + queue for TMA
+//     main loop = norm4(busiest SM, L2, last-level cache, DRAM, power limit) + queue for TMA or for L2
 #pragma once
 
 #include "pricing/sm.h"
@@ -65,7 +65,7 @@ inline double price_sm(const Counts& c, const Rates& card, const Product& p, con
   const double busy_us = busy_steps_us * step.busy + card.shared_sm_cost * sharing_us + t.between_tiles_us;
 
   const double steps = g.waves * g.steps, gaps_us = (g.waves - 1) * ends.own_gap * card.cycle_us;
-  const double late_us = steps * step.late * card.cycle_us + c.late_loads * card.late_dram_share * t.dram_us;
+  const double late_us = steps * step.late * card.cycle_us + min(c.late_loads, 1) * card.late_dram_share * t.dram_us;
   const double own_us = steps * (step.own - step.late) * card.cycle_us + late_us;
   // The first fill of the stages waits for none to come free.
   const double ahead = stages(c, card, p, g) - c.held_stages;
@@ -116,6 +116,7 @@ inline Terms price(const Counts& c, const Rates& card, const Product& p, const G
   t.power_us = power_us(c, card, p, g);
 
   t.loop_us = norm4(sm_us, t.l2_us, t.llc_us, t.dram_us, t.power_us) + tma_queue_us(c, card, p, g, t.load_us);
+  if (c.load_requests) t.loop_us += card.l2_queue_share * banks.all_us;  // warps stall while their requests queue
   t.prologue_us = launch_us(c, card, at) + banks.first_us +
                   ends.start * (1 + card.doubling_start_cost * at.doubling) * card.cycle_us;
   t.epilogue_us = ends.store * card.cycle_us;

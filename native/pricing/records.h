@@ -9,7 +9,8 @@
   X(dependent_launch_us) X(load_bytes_per_cycle) X(cold_bytes_per_cycle) X(store_bytes_per_cycle) \
   X(padding_store_share) X(split_sector_store_cost) X(spill_cycles) X(smem_filling_warps) X(cover_share) \
   X(uncached_instruction_cycles) X(fill_steps) X(request_cycles) X(line_cycles) X(barrier_cycles) X(smem_write_share) \
-  X(reissue_steps) X(late_load_cost) X(late_dram_share) X(tile_busy_share) X(tma_line_cycles) X(tma_queue_share) \
+  X(reissue_steps) X(late_load_cost) X(late_dram_share) X(tile_busy_share) X(l2_queue_share) \
+  X(tma_line_cycles) X(tma_queue_share) \
   X(barrier_instructions) X(group_search_cycles) X(first_fill_share) X(pipeline_dram_share) X(pipeline_gap_cycles) \
   X(round_cycles) X(deferred_round_cycles) X(prompt_round_cycles) X(buffer_wait_cycles) X(store_stall_share) \
   X(turn_cycles) X(turn_output_cycles) X(multicast_cycles) X(multicast_share) X(multicast_bank_share) X(gather_cycles) \

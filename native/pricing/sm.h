@@ -28,7 +28,7 @@ struct Step {
     if (uses_tma)
       smem += spare_lines * card.tma_line_cycles;
     else  // shared memory is L1 too, so it serves the warps' own loads, the lines that those look up, and barriers
-      smem += card.smem_write_share * loaded_bytes * card.smem_byte_cycles + c.load_requests +
+      smem += card.smem_write_share * loaded_bytes * card.smem_byte_cycles + c.load_requests + loads.kept_lines +
               (c.scattered_lines + spare_lines) * card.line_cycles + c.warps * card.barrier_cycles;
     load = loaded_bytes * card.load_byte_cycles + c.load_requests * card.request_cycles;
     busy = norm8(multiply, smem, load, issue);

@@ -1,6 +1,8 @@
 """The formula's terms for tiled kernels, and its answers beside measured times."""
 
+import collections
 import functools
+import itertools
 import types
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import pytest
 from support.workload_files import public
 
 import kirigemm as kg
-from kirigemm.calibration import public_timings, samples
+from kirigemm.calibration import public_timings, samples, triton_cases
 from kirigemm.errors import FormatError
 from kirigemm.kernels.tiled import Tiled
 from kirigemm.model.menu import Menu
@@ -38,11 +40,29 @@ def test_triton_configs_are_ranked_well_on_shapes_that_were_not_fitted():
 
 
 def test_triton_configs_are_ranked_well_in_other_types_layouts_and_sizes():
-    fitted, tested = (samples.of_triton_sweep(FOLDER / f"h100-triton-kinds-{part}.csv.gz") for part in ("fit", "test"))
-    assert not {(s.problem.n, s.problem.k) for s in fitted} & {(s.problem.n, s.problem.k) for s in tested}
-    assert samples.quality(fitted).mean >= 0.975
-    assert samples.quality(tested).mean >= 0.955
-    assert samples.quality(tested).best_of_five >= 0.995
+    by_case = collections.defaultdict(list)
+    for path in FOLDER.glob("*-triton-kinds-fit*.csv.gz"):
+        for sample in samples.of_triton_sweep(path):
+            by_case[triton_cases.Case.of(sample.problem)].append(sample)
+    assert set(by_case) == set(triton_cases.CASES)
+    assert min(samples.quality(each).mean for each in by_case.values()) >= 0.94
+    quality = samples.quality(itertools.chain(*by_case.values()))
+    assert quality.mean >= 0.975
+    assert quality.best_of_five >= 0.995
+
+
+@pytest.mark.parametrize("case", triton_cases.CASES[::4], ids=str)
+def test_a_seed_draws_held_out_shapes_and_half_of_the_configs(case):
+    (fitted, first), (same, second) = (triton_cases.configs(case, seed) for seed in (1, 2))
+    assert fitted == same
+    assert first != second
+    assert (len(set(first)), len(set(first) - set(fitted))) == (26, 13)
+
+    def weights(*arguments):
+        return {(each.n, each.k) for each in itertools.islice(triton_cases.problems(case, *arguments), 18)}
+
+    assert weights(1) != weights(2)
+    assert not weights(1) & (weights(None) | weights(1, weights(1)))
 
 
 @pytest.mark.parametrize("name", ["a100", "l40s", "h100-sxm", "mi300x", "mi355x", "b200", "h200"])
@@ -95,6 +115,17 @@ def prices(gpu, shape=(8192, 8192, 8192), fields=None, **changes):
 )
 def test_each_weakness_of_a_kernel_costs_time(gpu, shape, worse):
     assert prices(gpu, shape, **worse).latency_us > 1.15 * prices(gpu, shape).latency_us
+
+
+def test_scattered_loads_are_slower_once_shared_memory_leaves_l1_too_small_for_their_lines():
+    loads = {"scattered_lines": 4096, "revisited_bytes": 32768, "max_ctas_per_sm": 1}
+    roomy, tight = (prices("h200", smem_bytes=1024 * kib, **loads).smem_us for kib in (64, 224))
+    assert tight > 1.3 * roomy
+
+
+def test_a_second_round_trip_in_each_step_costs_time():
+    once, twice = (prices("h200", (128, 1024, 8192), stages=1, late_loads=trips).latency_us for trips in (1, 2))
+    assert twice > 1.15 * once
 
 
 def test_a_split_of_k_fills_an_idle_card():

@@ -37,6 +37,7 @@ class PublicTable(NamedTuple):
     freed: tuple[str, ...] = ()  # beyond LEVEL, where cross-validation within the fitted half asked for them
 
 
+_NO_L2_QUEUE = {"l2_queue_share": 0.0}  # for the tables whose fitted halves are further off with Hopper's
 _RECENT: dict[str, dict[str, Any]] = {
     "bf16": {},
     "fp8": {"dtype": "e4m3"},
@@ -44,7 +45,7 @@ _RECENT: dict[str, dict[str, Any]] = {
     "nvfp4": {"dtype": "e2m1", "scale_block": 16},
 }
 TABLES = {
-    "a100": PublicTable("a100", "vendor-library-bf16.csv", {"device": "NVIDIA A100-SXM4-80GB"}),
+    "a100": PublicTable("a100", "vendor-library-bf16.csv", {"device": "NVIDIA A100-SXM4-80GB"}, held=_NO_L2_QUEUE),
     "l40s": PublicTable("l40s", "vendor-library-bf16.csv", {"device": "NVIDIA L40S"}, freed=("reread_share",)),
     "h100-sxm": PublicTable("h100-sxm", "vendor-library-bf16.csv", {"device": "NVIDIA H100 80GB HBM3"}),
     # Its weights are all under 20 MB. x is taken to be cold, and DRAM to give the 0.75 of Origami's microbenchmarks.
@@ -54,7 +55,7 @@ TABLES = {
         "aiter_gfx942_fp8_blockscale_glm5_1.csv",
         {"gfx": "gfx942", "cu_num": "304"},
         {"dtype": "e4m3fnuz", "scale_block": 128},
-        held={"dram_share": 0.825, "x_kept_share": 0.001, "out_kept_share": 0.001, "pj_per_flop": 1.0},
+        held={"dram_share": 0.825, "x_kept_share": 0.001, "out_kept_share": 0.001, "pj_per_flop": 1.0, **_NO_L2_QUEUE},
         freed=("reread_share", "pipeline_dram_share", "store_bytes_per_cycle"),
     ),
     "mi355x": PublicTable("mi355x", "aiter_gfx950_bf16_dsv4.csv", {"gfx": "gfx950"}, freed=("store_bytes_per_cycle",)),

@@ -39,12 +39,13 @@ class Tiled(NamedTuple):
     max_ctas_per_sm: int = 0  # a limit beyond those of registers, threads and shared memory; 0 for none
     max_ctas: int = 0  # a persistent kernel's grid, whose CTAs take tiles in turn; 0 for a CTA to each tile
     warps_k: int = 1  # warps of one CTA that divide each step, and add up their sums in shared memory at the end
-    late_loads: bool = False  # one operand or both are not loaded ahead, whatever the stages
+    late_loads: float = 0  # round trips that a step waits for, whatever the stages, if an operand is not loaded ahead
     # Where a family knows its machine code better than the tile tells. These are of a step, over all the warps.
     read_bytes: float = 0  # that the multiplies take from shared memory
     instructions: float = 0  # other than multiplies and loads from memory
     conflict_bytes: float = 0  # what bank conflicts add to the writes to shared memory
     scattered_lines: float = 0  # that loads look up, beyond those that their bytes fill
+    revisited_bytes: float = 0  # of those lines, which L1 must keep from one load to the next
     uncached_instructions: float = 0  # of each warp, in a loop that is too long for the instruction cache
     is_library: bool = False  # it stands for a vendor's kernel
     uses_tma: bool = False  # another warp loads and stores, and the CTAs are persistent

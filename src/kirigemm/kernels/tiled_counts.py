@@ -17,6 +17,7 @@ _WARPS_PER_GROUP = 4
 _THREAD_READS = 4  # with no matrix instruction, 4 or 8 lanes each read an operand, and only some of those reads merge
 _WIDEST_WGMMA = 256  # along its second operand; the first has a fixed height
 _HARDWARE_SCALE_BLOCK = 32  # cards that multiply fp4 apply the scales of blocks up to this long themselves
+_LEAST_L1_BYTES = 28 * 1024  # on NVIDIA's cards, where L1 also gets whatever shared memory is not in use
 _SUM_BYTES = 4
 _VECTOR_BYTES = 16
 
@@ -67,7 +68,7 @@ def counts(kernel: Tiled, kind: Kind, gpu: Gpu) -> Counts:
         multiply_cycles=2 * work.products / _rate(kernel, kind, gpu),
         operand_bytes=read_bytes,
         conflict_bytes=kernel.conflict_bytes,
-        scattered_lines=kernel.scattered_lines,
+        scattered_lines=kernel.scattered_lines * (1 + _evicted_share(kernel, ctas_per_sm, gpu)),
         x_run_bytes=x_bytes / (kernel.block_m if kind.x_is_k_major else kernel.block_k),
         w_run_bytes=w_bytes / (1 if kind.w_is_blocked else kernel.block_n if kind.w_is_k_major else kernel.block_k),
         energy_share=energy_share(kind),
@@ -112,6 +113,12 @@ def _ctas_per_sm(kernel: Tiled, registers: int, gpu: Gpu) -> int:
         kernel.max_ctas_per_sm or gpu.max_ctas_per_sm,
     )
     return max(min(limits), 1)
+
+
+def _evicted_share(kernel: Tiled, ctas_per_sm: int, gpu: Gpu) -> float:
+    """Gives the share of look-ups that miss L1, and so count twice. None does while the lines take up to half of it."""
+    l1_bytes = _LEAST_L1_BYTES + gpu.smem_per_sm_bytes - ctas_per_sm * (kernel.smem_bytes + gpu.smem_reserved_bytes)
+    return min(max(2 * ctas_per_sm * kernel.revisited_bytes / l1_bytes - 1, 0), 1)
 
 
 def multiplies(kernel: Tiled, kind: Kind, gpu: Gpu) -> Multiplies:

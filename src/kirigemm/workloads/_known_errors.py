@@ -27,7 +27,7 @@ KNOWN_ERRORS: dict[tuple[str, str | None, str], KnownError] = {
 }
 # Of a good library, by card and `_format`, as benchmarks/forecast.py measures them.
 LIBRARY_ERRORS: dict[tuple[str, str], float] = {
-    ("a100", "bf16"): 0.08,
+    ("a100", "bf16"): 0.07,
     ("l40s", "bf16"): 0.09,
     ("h100-sxm", "bf16"): 0.08,
     ("mi300x", "fp8_block"): 0.06,

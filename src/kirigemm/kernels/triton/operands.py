@@ -7,6 +7,7 @@ access at once only if no two of its lanes want different words of one bank.
 from typing import NamedTuple
 
 from kirigemm.kernels.tiled import Multiplier
+from kirigemm.kernels.tiled_counts import LINE_BYTES
 
 VECTOR_BYTES = 16
 
@@ -60,10 +61,15 @@ class StagedTile(NamedTuple):
         return self.loads * (self.vector - 1) if self.is_turned and self.is_pipelined else 0
 
     @property
+    def revisited_bytes(self) -> int:
+        """Counts the lines from which scattered loads take an element at a time. Each run straddles one more."""
+        return self.is_scattered * (self.size_bytes + self.depth * LINE_BYTES)
+
+    @property
     def conflict_bytes(self) -> float:
         """Counts what writing the tile costs shared memory beyond its size."""
         if self.is_scattered:
-            ways = 1 if self.is_turned else max(min(self.depth, _LANES) / _SWIZZLE_ROWS, 1)
+            ways = 1.0  # it is stored along k, as its lanes lie
         elif self.is_turned and self.is_pipelined:
             ways = _LANES * self.vector * self.bits / 8 / _SECTOR_BYTES  # such a copy writes sector by sector
         elif self.is_turned:

@@ -21,6 +21,8 @@ from kirigemm.problem import Kind
 DIVISOR = 16  # Triton compiles a kernel apart for integer arguments that are multiples of this
 _LEAST_PIPELINED_BYTES = 4  # a narrower load is not issued ahead
 _CACHED_INSTRUCTIONS = 2048  # an SM's 32 KiB hold so many, and a longer loop misses on every one
+_LOOP_INSTRUCTIONS = 32  # that a warp issues in each step for its counters, stages and barriers
+_LOAD_INSTRUCTIONS = 4  # for each load, with its address and mask
 _TENSOR_MEMORY_COLUMNS = 512  # Blackwell's, of 128 sums each
 
 
@@ -118,7 +120,7 @@ def tiled(
         w_load_bytes=w.load_bytes,
         # Only NVIDIA's pipelined loads bypass L1.
         repeats_rows=not masks_edges and x.is_pipelined and is_nvidia,
-        waits_for_multiplies=multiplier == "warpgroup" and (late or _is_serialised(config, kind, gpu)),
+        waits_for_multiplies=multiplier == "warpgroup" and (late or _is_serialised(config, kind, gpu, alignment)),
         max_ctas=config.max_programs or 0,
         late_loads=late,
     )
@@ -126,20 +128,32 @@ def tiled(
         return kernel
     if multiplier == "thread":
         read = [thread_reads(x, w, config.num_warps)]
+        bookkeeping = _LOOP_INSTRUCTIONS * config.num_warps + _LOAD_INSTRUCTIONS * (x.loads + w.loads)
     else:
-        work = multiplies(kernel, kind, gpu)
+        work, bookkeeping = multiplies(kernel, kind, gpu), 0  # which passes behind the tensor cores
         pairs = ((x, work.x_elements), (w, work.w_elements))
         read = [reads(each, multiplier, count, kind.x in dtypes.FP8) for each, count in pairs]
-    instructions = sum(each.instructions for each in read) + x.stores + w.stores
+    instructions = sum(each.instructions for each in read) + x.stores + w.stores + bookkeeping
     multiply_adds = config.block_m * config.block_n * config.block_k / gpu.warp_size * (multiplier == "thread")
     unrolled = (instructions + multiply_adds) / config.num_warps
     return kernel._replace(
         read_bytes=sum(each.size_bytes for each in read),
         conflict_bytes=x.conflict_bytes + w.conflict_bytes,
         scattered_lines=x.scattered_lines + w.scattered_lines,
+        revisited_bytes=w.revisited_bytes * (not w.is_pipelined),
+        late_loads=late and _round_trips(config, x),
         instructions=instructions,
         uncached_instructions=unrolled * (unrolled > _CACHED_INSTRUCTIONS),
     )
+
+
+def _round_trips(config: TritonConfig, x: StagedTile) -> float:
+    """Counts the latencies that a step waits for in turn, on an NVIDIA card, when it has loads that are not ahead."""
+    if config.num_stages == 2 and x.is_pipelined:
+        return 2  # x's copy is issued as a step ends, and the next waits for it before loading w
+    if config.num_stages == 1 and x.load_bytes >= _LEAST_PIPELINED_BYTES:
+        return 1.7  # the mean over compiled kernels, since ptxas often issues some loads only once others are stored
+    return 1
 
 
 def _multiplier(config: TritonConfig, kind: Kind, gpu: Gpu) -> Multiplier:
@@ -152,9 +166,11 @@ def _multiplier(config: TritonConfig, kind: Kind, gpu: Gpu) -> Multiplier:
     return "warpgroup" if config.block_n >= 16 and config.num_warps <= 8 and kind.x is not dtypes.INT8 else "warp"
 
 
-def _is_serialised(config: TritonConfig, kind: Kind, gpu: Gpu) -> bool:
+def _is_serialised(config: TritonConfig, kind: Kind, gpu: Gpu, alignment: Alignment) -> bool:
     """Says whether each wgmma is waited for: Triton does so for integers, and ptxas (as its C7515) for these tiles."""
-    is_wide = config.block_n == 256 and config.num_warps >= 8 and kind.w_is_k_major and kind.out.bits == 16
+    stores_whole_rows = alignment.out and config.block_n * kind.out.bits == 8 * VECTOR_BYTES * gpu.warp_size
+    is_read_as_loaded = kind.w_is_k_major and (kind.x_is_k_major or kind.x.bits == 16)
+    is_wide = stores_whole_rows and is_read_as_loaded and config.num_warps >= 8
     return gpu.arch == "sm_90" and (is_wide or kind.x is dtypes.INT8)
 
 
