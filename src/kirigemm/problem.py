@@ -290,3 +290,4 @@ class Limits(NamedTuple):
     sm_budget: int | None = None  # the most SMs that the kernel may occupy
     batch_invariant: bool = False  # a row's bits must not depend on m
     workspace: bool = True  # False if the caller has no allocator to give a kernel scratch memory
+    gathers: bool = False  # the rows of x come through an index

@@ -31,7 +31,9 @@ def test_every_config_is_exact_on_integers(case):
 def test_a_k_that_is_short_of_one_block(case):
     crowded = {hopper_cases.crowded(config) for config in case.configs(336, 528)}
     for m, n, k in [(336, 528, 5), (400, 40, 24), (56, 592, 48)]:
-        assert not hopper_kinds.inexact_configs(case, m, n, k * 16 // case.problem().kind.x.bits, "rows", crowded, batched=True)
+        assert not hopper_kinds.inexact_configs(
+            case, m, n, k * 16 // case.problem().kind.x.bits, "rows", crowded, batched=True
+        )
 
 
 @either_sparsity

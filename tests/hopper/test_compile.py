@@ -58,6 +58,7 @@ SPECS = [
     on_menu(kind("e4m3"), 128, 128, Fusion(scaled=True)),
     on_menu(BLOCK_FP8, 256, 128, swap=False),
     on_menu(kind(groups=2), 128, 256),
+    on_menu(kind("e4m3", scale_block=128, groups=2), 128, 192, swap=False),
     on_menu(kind(sparse=True, groups=2), 256, 192, GATE),
     on_menu(kind(w_dtype="e2m1", scale_block=32, groups=2), 256, 160, GATE._replace(biased=True, gate="interleaved")),
     Spec(Tile(128, 256, kind(), True), workspace=True),

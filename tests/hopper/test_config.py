@@ -10,13 +10,16 @@ from kirigemm import hardware
 from kirigemm.calibration import suite
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError
 from kirigemm.kernels import hopper
+from kirigemm.kernels.epilogue import PLAIN
 from kirigemm.kernels.gemm import packed
 from kirigemm.kernels.hopper.candidates import candidates
 from kirigemm.kernels.hopper.scheduler.scheduler import divisor
 from kirigemm.kernels.hopper.source import source
+from kirigemm.kernels.hopper.spec import fitted, spec_of
 from kirigemm.kernels.hopper.tile import SMEM_LIMIT_BYTES
 from kirigemm.kernels.structs import Struct
 from kirigemm.launch import TensorMap
+from kirigemm.problem import Limits
 
 H200 = hardware.profile("h200")
 GOOD = {"tile_m": 16, "tile_n": 64, "swap": True, "stages": 4}
@@ -35,8 +38,9 @@ every_menu = pytest.mark.parametrize(
 
 @every_menu
 @pytest.mark.parametrize(("sliced", "most"), [(False, 24), (True, 8)])
-def test_one_weight_needs_few_kernels(kind, sliced, most):
-    assert 0 < len({source(each.spec) for each in candidates(kind) if each.workspace == sliced}) <= most
+def test_one_aligned_weight_needs_few_kernels(kind, sliced, most):
+    aligned = (each for each in candidates(kind) if not each.counts(H200, Limits()).needs_misalignment)
+    assert 0 < len({source(each.spec) for each in aligned if each.workspace == sliced}) <= most
 
 
 @every_menu
@@ -58,7 +62,7 @@ def test_everything_fits_in_shared_memory(kind):
         ({"split_k": 17}, InputError, "at most 16"),
         ({"split_k": 2, "multicast": "x"}, InputError, "not both"),
         ({"multicast": "non"}, InputError, "Did you mean 'none'"),
-        ({"tile_m": 24}, InputError, "no 24x64 tile"),
+        ({"tile_m": 40}, InputError, "no 40x64 tile"),
         ({"stages": 1}, InputError, "takes 2 to 11 stages"),
         ({"stages": 6, "ctas_per_sm": 2}, InputError, "takes 2 to 5 stages"),
         ({"tile_m": 256, "tile_n": 128, "ctas_per_sm": 2}, InputError, "fits 1 to an SM"),
@@ -122,8 +126,12 @@ def test_a_config_is_cut_down_to_a_smaller_problem():
     ],
 )
 def test_tma_stores_only_an_output_that_it_can_address(n, strides, aligned, by_tma):
-    described = launch(kg.Problem(16, n, 64), kg.Config(**GOOD), strides, aligned)
-    assert isinstance(described.parameters[2], TensorMap) == by_tma
+    config = kg.Config(**GOOD | {"tile_m": 8})
+    in_turn, at_once = (
+        launch(kg.Problem(16, n, 64), dataclasses.replace(config, grid=grid), strides, aligned) for grid in (1, 2)
+    )
+    assert isinstance(in_turn.parameters[2], TensorMap) == by_tma
+    assert not isinstance(at_once.parameters[2], TensorMap)  # threads store a CTA's last tile
 
 
 def test_batch_strides_that_do_not_merge_share_one_coordinate():
@@ -162,3 +170,12 @@ def test_the_workspace_is_at_most_64_mib():
 
 def test_a_split_in_a_cluster_takes_the_place_of_the_workspace():
     assert dataclasses.replace(kg.Config(**GOOD, workspace=True), split_k=4) == kg.Config(**GOOD, split_k=4)
+
+
+def test_a_config_keeps_running_where_a_transposed_operand_is_padded():
+    """Its stages are larger there, so it gets as many as fit."""
+    kind = kg.Problem(1, 1, 1, layout="tn").kind
+    configs = [each.config() for each in candidates(kg.Problem(1, 1, 1).kind)]
+    cut = [fitted(config, kind, PLAIN) for config in configs]
+    assert cut != configs
+    assert all(2 <= config.stages <= spec_of(config, kind).max_stages(config.ctas_per_sm) for config in cut)

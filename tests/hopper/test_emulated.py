@@ -74,7 +74,7 @@ def test_the_scales_of_an_x_that_is_a_arrive(layout):
     assert not hopper_quantized.inexact_configs(hopper_quantized.CASES[12], 70, 136, 656, layout, [config])
 
 
-@pytest.mark.parametrize("multicast", ["xw", "w3", "x4"])
+@pytest.mark.parametrize("multicast", ["xw", "w4", "x4"])
 def test_a_cluster_shares_its_loads(multicast):
     config = kg.Config(tile_m=64, tile_n=16, swap=False, stages=3, grid=4, multicast=multicast)
     configs = [config, dataclasses.replace(config, workspace=True, grid=12)]
@@ -86,6 +86,12 @@ def test_a_short_k_leaves_out_the_parts_past_its_end(k):
     case, config = hopper_kinds.Case(layout="nn"), kg.Config(tile_m=128, tile_n=96, swap=False, stages=2, grid=1)
     for m, n in [(200, 136), (56, 40)]:
         assert not hopper_kinds.inexact_configs(case, m, n, k, "rows", [config])
+
+
+@pytest.mark.parametrize("columns", [24, 80])
+def test_the_last_box_of_a_transposed_b_reaches_past_its_tile(columns):
+    config = kg.Config(tile_m=64, tile_n=columns, swap=False, stages=2, grid=2, multicast="w")
+    assert not hopper_kinds.inexact_configs(hopper_kinds.Case(layout="tn"), 136, 176, 144, "rows", [config])
 
 
 def test_a_tile_leaves_through_a_stage(card):

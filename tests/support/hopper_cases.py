@@ -10,7 +10,7 @@ from kirigemm import hardware, jit
 from kirigemm.kernels.epilogue import PLAIN
 from kirigemm.kernels.hopper.config import MULTICASTS
 from kirigemm.kernels.hopper.source import source
-from kirigemm.kernels.hopper.spec import Spec, spec_of
+from kirigemm.kernels.hopper.spec import Spec, fitted, spec_of
 from kirigemm.model import selection
 from kirigemm.problem import Limits
 
@@ -20,7 +20,7 @@ OUT_LAYOUTS = ("rows", "columns", "unaligned")
 
 
 def compile_configs(configs, kind, fusion=PLAIN, forms=(False, True)):
-    tiles = {spec_of(config, kind).tile for config in configs}
+    tiles = {spec_of(fitted(config, kind, PLAIN), kind).tile for config in configs}
     jit.compile_all({source(Spec(tile, fusion, general)) for tile in tiles for general in forms}, "sm_90")
 
 

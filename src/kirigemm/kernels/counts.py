@@ -59,13 +59,15 @@ class Counts(NamedTuple):
     conflict_bytes: float = 0  # what bank conflicts add to the writes to shared memory
     late_loads: float = 0  # round trips that a step waits for, because they are not issued ahead
     spilled_registers: int = 0  # of each thread
-    repeats_rows: bool = False  # an edge tile wraps round and reads rows again, rather than mask its loads
+    repeats_rows: bool = False  # an edge tile loads other rows in place of those past the edge
+    gathers_rows: bool = False  # two warps copy the rows of x through an index, in place of TMA
 
     # A tile's stores
     deferred_rounds: int = 0  # a warpgroup's TMA stores that run during the next tile
     prompt_rounds: int = 0  # and those that run before it
     buffer_waits: int = 0  # rounds that wait for the buffer of an earlier one
     turns_output: bool = False
+    out_run_bytes: float = math.inf  # of a row, that reach L2 together
     exchanged_bytes: float = 0  # through shared memory, among warps that divide each step
 
     # The scheduler
@@ -103,7 +105,7 @@ REJECTIONS = (
     "a smaller tile or cluster covers as much of the output",
     "k is too short to give each CTA of the split two stages",
     "so large a tile or cluster leaves most of the card idle",
-    "the tiles fill the card without so deep a split",
+    "the tiles fill the card well enough without it",
     "a larger tile fills the card and loads less",
-    "rows that start on cache lines need no multicast so wide",
+    "it pays only where rows straddle cache lines",
 )

@@ -28,7 +28,8 @@ def binder(product: Product, lowering: Lowering, device: int) -> Callable[[int, 
     if (settled := lowering.in_place(product)) is None:
         return in_full
     like, best, gpu = settled.gemm, settled.selector.best, lowering.gpu
-    templates: dict[object, tuple[hopper.Template, tuple[Launch, ...], _native.Sequence]] = {}
+    templates: dict[object, hopper.Template] = {}
+    firsts: dict[object, tuple[tuple[Launch, ...], _native.Sequence]] = {}
 
     def anew(made: Launches, config: Any) -> Bound:
         steps = tuple([Step(each, settled.operands) for each in made.launches])
@@ -44,11 +45,12 @@ def binder(product: Product, lowering: Lowering, device: int) -> Callable[[int, 
         if problem.n == 1 or not isinstance(config, hopper.Config):
             return anew(families.launch(gemm, config, gpu), config)
         if (key := hopper.Template.key(config)) not in templates:
-            template = hopper.Template(gemm, config, gpu)
-            made = template.launches(gemm, config)
-            templates[key] = template, made.launches, anew(made, config).sequence
-        template, first_launches, first = templates[key]
-        launches, workspace_bytes = template.launches(gemm, config)
+            templates[key] = hopper.Template(gemm, config, gpu)
+        launches, workspace_bytes = made = templates[key].launches(gemm, config)
+        form = (key, *map(type, launches[0].parameters))  # a single wave has no map of the output
+        if form not in firsts:
+            firsts[form] = launches, anew(made, config).sequence
+        first_launches, first = firsts[form]
         return Bound(first.changed(first_launches, launches), workspace_bytes, config)
 
     return in_place

@@ -91,7 +91,9 @@ class Lowering(NamedTuple):
         return families.running(kind, self.gpu, asked)
 
     def _selector(self, product: Product, family: str) -> Selector:
-        limits = Limits(self.settings.sm_budget, self.settings.batch_invariant, self.has_allocator)
+        limits = Limits(
+            self.settings.sm_budget, self.settings.batch_invariant, self.has_allocator, product.groups.gathers
+        )
         asked = None if family == "hopper" and not self.settings.family else family  # unasked, it borrows some tiles
         return selection.selector_for(product.kind, self.gpu, asked, limits, fusion_of(product.epilogue))
 

@@ -8,7 +8,6 @@ from kirigemm.kernels.hopper.epilogue.store import Output
 from kirigemm.kernels.hopper.scheduler.workspace import SUMMING_BYTES, SUMMING_THREADS
 from kirigemm.kernels.hopper.source import params, source, summing_source
 from kirigemm.kernels.hopper.spec import spec_of
-from kirigemm.kernels.hopper.tile import SMEM_LIMIT_BYTES
 from kirigemm.launch import Launch, Pointer
 
 _UNUSED_MAP = bytes(128)
@@ -84,8 +83,7 @@ class Template:
         packed, terms = self._pack(fields), self._terms(problem.m, problem.n)
         out_map = (not schedule.is_one_wave and self._out_map(self._out, lines)) or _UNUSED_MAP
         parameters = (a.map, b.map, out_map, *w.parameters, *x.parameters, _OUT, packed, *schedule.parameters, *terms)
-        smem_bytes = SMEM_LIMIT_BYTES[config.ctas_per_sm]  # all of its share, which keeps further CTAs off the SM
-        grid = (schedule.ctas, 1, 1)
+        grid, smem_bytes = (schedule.ctas, 1, 1), spec.smem_bytes(config)
         product = Launch(self._source, grid, spec.threads, parameters, smem_bytes, schedule.cluster, dependent=True)
         if schedule.summing_grid is None:
             return Launches((product,))

@@ -12,9 +12,10 @@ from kirigemm.kernels.hopper.config import MULTICASTS, Config, Sharers
 from kirigemm.kernels.hopper.spec import Spec, menu
 from kirigemm.problem import Kind, Limits
 
-_SPLITS = (2, 3, 4, 6, 8, 16)
 _LEAST_SLICED_STEPS, _LEAST_SLICED_K = 16, 4096  # less does not pay for a second kernel
-_MIN_MULTICAST_AREA = 64 * 64  # a smaller tile waits on DRAM or on barriers, never on L2
+_SUMMING_ROOM_BYTES = 10 * 1024
+_MIN_PAIRED_AREA = 64 * 64  # a smaller tile waits on DRAM or on barriers, and on L2 only if it is misaligned
+_MIN_WIDE_AREA = 64 * 24
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,10 @@ class Candidate:
 
     @property
     def max_stages(self) -> int:
-        return self.spec.max_stages(self.ctas_per_sm)
+        """A small tile leaves the summing kernel room to start early. A large one has no registers to leave."""
+        spec = self.spec
+        is_small = not spec.consumer_registers and spec.tile.consumer_warpgroups <= 2
+        return spec.max_stages(self.ctas_per_sm, _SUMMING_ROOM_BYTES * (self.workspace and is_small))
 
     def config(self, clusters: int = 1, group: int = 1, stages: int = 0) -> Config:
         """Completes the candidate. Checking the fields would take longer than selecting them."""
@@ -79,13 +83,15 @@ class Candidate:
             return "a split of k would make a row's bits depend on m"
         if self.workspace and not limits.workspace:
             return "the caller cannot give it a workspace"
+        if limits.gathers and (self.multicast != "none" or not self.swap):
+            return "it pays only where TMA loads x"
         if limits.sm_budget and (self.ctas_per_sm > 1 or self.workspace):
             return "its CTAs would spread over more SMs than the budget"
         return None
 
     def counts(self, gpu: Gpu, limits: Limits) -> Counts:
         """Adds the grid to what the format and the store count."""
-        places = self._places(gpu, limits)
+        places, is_grouped = self._places(gpu, limits), self.spec.tile.kind.grouped
         return Counts(
             **self.spec.format.counts,
             **self.spec.store.counts,
@@ -100,9 +106,11 @@ class Candidate:
             cluster_ctas=self.cluster,
             cluster_m=self.sharers.w,
             cluster_n=self.sharers.x,
+            repeats_rows=is_grouped and not limits.gathers,
+            gathers_rows=limits.gathers,
             is_persistent=True,
             is_dependent=True,
-            rasters_m=self.swap or self.spec.tile.kind.grouped,
+            rasters_m=self.swap or is_grouped,
         )
 
     def _places(self, gpu: Gpu, limits: Limits) -> int:
@@ -117,13 +125,20 @@ class Candidate:
         is_shared, is_grouped = self.multicast != "none", self.spec.tile.kind.grouped
         if not self.swap and (is_shared or tile_n > 96):  # so few rows do better as wgmma's B
             least_m = max(least_m, 16)
+        if is_shared and is_grouped:  # which pays only on long groups
+            least_m = 8 * tile_m
         # A large tile, or a multicast, pays only on a busy card. A wide one pays only where rows straddle cache lines.
-        area, is_wide = tile_m * tile_n, is_shared and self.cluster > 2 and not is_grouped
+        area, is_wide = tile_m * tile_n, is_shared and self.cluster > 2
+        needs_misalignment = is_wide or _needs_misalignment(self.spec)
         least_fill = max(0.25 * (area > 128 * 64), 0.2 * is_shared)
         if area > 128 * 64 and not (is_grouped or is_budgeted):
             least_fill = max(least_fill, 0.6 if area > 128 * 128 else 0.45)
+        if needs_misalignment and not is_budgeted:
+            least_fill = max(least_fill, 0.6 if _needs_misalignment(self.spec) else 0.45)
         bounds: dict[str, Any] = {"least_m": least_m + 1, "least_n": least_n + 1}
-        bounds |= {"least_units": least_fill * places, "needs_misalignment": is_wide}
+        bounds |= {"least_units": least_fill * places, "needs_misalignment": is_wide or _is_passed_over(self.spec)}
+        if needs_misalignment:  # over more waves, the usual tiles and pairs do as well
+            bounds["most_units"] = 2 * places * self.ctas_per_sm
         if self.workspace:
             bounds["least_k"] = max(_LEAST_SLICED_STEPS * self.spec.format.step_k, _LEAST_SLICED_K)
         if self.split_k > 1:  # which is for when there are too few tiles, and gives each CTA two stages
@@ -145,6 +160,15 @@ def candidates(kind: Kind, fusion: Fusion = PLAIN) -> tuple[Candidate, ...]:
     return tuple(each for spec in specs for each in _uses(spec))
 
 
+def _needs_misalignment(spec: Spec) -> bool:
+    return spec.format.needs_misalignment(spec.workspace)
+
+
+def _is_passed_over(spec: Spec) -> bool:
+    """Says whether aligned inputs do without the tile. The boxes of a padded one would straddle their lines."""
+    return _needs_misalignment(spec) or spec.format.loaded_columns > spec.tile.columns
+
+
 class _Sides(NamedTuple):
     m: int
     n: int
@@ -154,7 +178,8 @@ class _Sides(NamedTuple):
 def _next_smaller(spec: Spec) -> _Sides:
     """Finds the next m down on the menu at the tile's n, and the other way round; 0 where there is none."""
     tile = spec.tile
-    alike = (other.tile for other in _specs(tile.kind, tile.swap, spec.fusion, spec.workspace))
+    specs = _specs(tile.kind, tile.swap, spec.fusion, spec.workspace)
+    alike = (other.tile for other in specs if _is_passed_over(other) <= _is_passed_over(spec))
     others = [other for other in alike if other.warpgroups_k == tile.warpgroups_k]
     return _Sides(
         max((other.m for other in others if other.n == tile.n and other.m < tile.m), default=0),
@@ -178,20 +203,32 @@ def _specs(kind: Kind, swap: bool, fusion: Fusion, sliced: bool) -> list[Spec]:
 
 def _uses(spec: Spec) -> Iterator[Candidate]:
     for ctas_per_sm in (1,) if spec.workspace else range(1, spec.max_ctas_per_sm + 1):
-        yield Candidate(spec, ctas_per_sm)
-        yield from (Candidate(spec, ctas_per_sm, multicast=name) for name in _multicasts(spec, ctas_per_sm))
-        if not (spec.tile.gate or spec.workspace):
-            yield from (Candidate(spec, ctas_per_sm, split) for split in _SPLITS)
+        multicasts = _multicasts(spec, ctas_per_sm)
+        if not _needs_misalignment(spec):  # which a multicast always eases
+            yield Candidate(spec, ctas_per_sm)
+        yield from (Candidate(spec, ctas_per_sm, multicast=name) for name in multicasts)
+        yield from (Candidate(spec, ctas_per_sm, split) for split in _splits(spec, ctas_per_sm))
+
+
+def _splits(spec: Spec, ctas_per_sm: int) -> tuple[int, ...]:
+    """Lists the splits in a cluster that are worth trying. Each one more slows every selection."""
+    if spec.tile.gate or spec.workspace:
+        return ()
+    if _needs_misalignment(spec):
+        return (4, 8) if ctas_per_sm == 1 else ()
+    if spec.tile.rows * spec.tile.columns > 64 * 128:
+        return (2, 3, 4, 8)
+    packs_badly = ctas_per_sm > 1 and spec.format.name == "dense"
+    return (2, 4, 8, 16) if packs_badly else (2, 3, 4, 6, 8, 16)
 
 
 def _multicasts(spec: Spec, ctas_per_sm: int) -> tuple[str, ...]:
     """Lists the multicasts worth trying. Clusters of more than two leave SMs idle, and pay only where L2 limits."""
     tile, kind = spec.tile, spec.tile.kind
     area = tile.rows * tile.columns
-    if area < _MIN_MULTICAST_AREA:
-        return ()
-    if not kind.grouped:
-        is_wide = area > _MIN_MULTICAST_AREA and ctas_per_sm == 1 and spec.format.name == "dense" and kind.x.bits == 16
-        return ("x", "w", "xw", "x4", "w4") if is_wide else ("x", "w")
-    of_w = ("w", "w3") if tile.m >= 64 else ()
-    return of_w if tile.gate else ("x", *of_w, *("xw",) * bool(of_w))
+    pairs = ("x", "w") if area >= _MIN_PAIRED_AREA else ()
+    if kind.grouped:  # whose sharers of w would mostly be padding
+        return () if tile.gate else pairs[:1]
+    is_wide = area >= _MIN_WIDE_AREA and ctas_per_sm == 1 and spec.format.name == "dense" and kind.x.bits == 16
+    in_line = ("x4", "w4") if area <= 128 * 128 or spec.workspace or _needs_misalignment(spec) else ()
+    return (*pairs, "xw", *in_line) if is_wide else pairs

@@ -20,7 +20,6 @@ MULTICASTS = {
     "x": Sharers(x=2),
     "w": Sharers(w=2),
     "xw": Sharers(2, 2),
-    "w3": Sharers(w=3),
     "x4": Sharers(x=4),
     "w4": Sharers(w=4),
 }

@@ -19,6 +19,7 @@ MAX_STAGES = 20
 # Shared memory holds barriers, the epilogue's tables, the scheduler's own, the store's buffers, the format's own and
 # the stages. Each stage, the tables and each buffer have a pair of barriers.
 TABLES_OFFSET_BYTES = 16 * (MAX_STAGES + 1 + MAX_BUFFERS)
+_OVER_HALF_BYTES = 116 * 1024  # of an SM's shared memory
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,16 @@ class Spec:
     def stages_offset_bytes(self) -> int:
         return self.store.end_bytes + self.format.own_bytes
 
-    def max_stages(self, ctas_per_sm: int) -> int:
-        return min((SMEM_LIMIT_BYTES[ctas_per_sm] - self.stages_offset_bytes) // self.format.stage_bytes, MAX_STAGES)
+    def max_stages(self, ctas_per_sm: int, spared_bytes: int = 0) -> int:
+        room_bytes = SMEM_LIMIT_BYTES[ctas_per_sm] - self.stages_offset_bytes - spared_bytes
+        return min(room_bytes // self.format.stage_bytes, MAX_STAGES)
+
+    def smem_bytes(self, config: Config) -> int:
+        """Gives enough to keep further CTAs of its own off the SM. Those of a summing kernel get what is left."""
+        if not self.workspace or config.ctas_per_sm > 1:
+            return SMEM_LIMIT_BYTES[config.ctas_per_sm]
+        used_bytes = self.stages_offset_bytes + config.stages * self.format.stage_bytes
+        return max(used_bytes, self.least_smem_bytes, _OVER_HALF_BYTES)
 
     @cached_property
     def least_smem_bytes(self) -> int:
@@ -156,8 +165,9 @@ def spec_of(config: Config, kind: Kind, fusion: Fusion = PLAIN, general: bool = 
 
 
 def fitted(config: Config, kind: Kind, fusion: Fusion) -> Config:
-    """Cuts a caller's own config down to the shared memory that an epilogue's tables leave."""
-    spec = replace(spec_of(config, kind, Fusion(gate=fusion.gate)), fusion=fusion)
+    """Cuts a caller's own config down to the shared memory that an epilogue's tables and a padded B leave."""
+    plain = spec_of(config, kind._replace(layout="nt"), Fusion(gate=fusion.gate))
+    spec = replace(plain, tile=replace(plain.tile, kind=kind), fusion=fusion)
     ctas_per_sm = min(config.ctas_per_sm, spec.max_ctas_per_sm)
     grid = config.grid if ctas_per_sm == config.ctas_per_sm else max(config.grid // config.ctas_per_sm, 1)
     return replace(config, ctas_per_sm=ctas_per_sm, stages=min(config.stages, spec.max_stages(ctas_per_sm)), grid=grid)

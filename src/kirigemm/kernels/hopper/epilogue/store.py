@@ -117,10 +117,13 @@ class Store:
         """Counts a tile's stores, as fields of `Counts`."""
         if not self.buffered:
             return {}
+        tile = self._tile
+        abreast = tile.swap and tile.out_slabs == 1 and self.round_columns <= 32  # L2 joins the warpgroups' boxes
         return {
             "deferred_rounds" if self.deferred else "prompt_rounds": self.rounds,
             "buffer_waits": self.rounds - self.buffers - self.lent_rounds,
-            "turns_output": not self._tile.swap,
+            "turns_output": not tile.swap,
+            "out_run_bytes": 2 * (tile.out_rows if abreast else SLAB_ROWS),
         }
 
     def map(self, out: Output, size_outer: int) -> TensorMap | None:

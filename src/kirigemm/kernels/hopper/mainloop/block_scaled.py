@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 from kirigemm.arithmetic import ceil_div, round_up
 from kirigemm.kernels.counts import Loop
@@ -72,6 +73,13 @@ class BlockScaled(Quantized):
         tile = self.tile
         factors = tile.swap * (tile.columns / 8 + tile.accumulators / (1 + (self.kind.scale_rows > 1)))
         return super().instructions + self.blocks * factors
+
+    @cached_property
+    def counts(self) -> dict[str, Any]:
+        """With the weight on A, each warp's read of eight columns' scales holds shared memory for about two cycles."""
+        counts = super().counts
+        reads = self.tile.swap * self.blocks * counts["warps"] * self.tile.columns / 8
+        return counts | {"operand_bytes": counts["operand_bytes"] + 2 * reads * LINE_BYTES}
 
     @property
     def constants(self) -> dict[str, int]:

@@ -17,7 +17,7 @@ from kirigemm.problem import Kind
 
 LINE_BYTES = 128  # of a plain operand's row in one block of k: the width of the swizzle
 
-# Tiles' columns, by their rows. The model ranks at most 24 of a menu, which bounds the kernels of one layer.
+# Tiles' columns, by their rows. For aligned inputs the model ranks at most 24, which bounds the kernels of one layer.
 Menu = Mapping[int, Sequence[int]]
 
 _GATED_MENU: Menu = {128: (8, 16, 32, 64), 256: (16, 32, 48, 64, 80, 96, 128, 144, 160, 192)}
@@ -79,6 +79,10 @@ class Format(abc.ABC):
         """Lists the tiles that the model may slice through the workspace. Each is two more kernels."""
         return {64: (16, 32, 64), 128: (48, 96, 128, 192, 256)}
 
+    def needs_misalignment(self, sliced: bool) -> bool:
+        """Says whether the model considers the tile only where an input's rows do not start on cache lines."""
+        return False
+
     # ---- A stage
 
     @cached_property
@@ -86,9 +90,14 @@ class Format(abc.ABC):
         return LINE_BYTES // self.kind.x.size_bytes
 
     @cached_property
+    def loaded_columns(self) -> int:
+        """Counts the rows of B in a stage."""
+        return self.tile.columns
+
+    @cached_property
     def line_bytes(self) -> Pair:
         """Gives the length of a line in shared memory, which is also the width of its swizzle."""
-        across_k = next(width for width in (128, 64, 32, 16) if 2 * self.tile.columns % width == 0)
+        across_k = next(width for width in (128, 64, 32, 16) if 2 * self.loaded_columns % width == 0)
         return Pair(LINE_BYTES, across_k if self.tile.transposed[1] else LINE_BYTES)
 
     @cached_property
@@ -98,7 +107,8 @@ class Format(abc.ABC):
     @cached_property
     def piece_bytes(self) -> Pair:
         """Gives the size of one block of a piece of A, and of B."""
-        return Pair(self.tile.rows // self.tile.pieces // SLAB_ROWS * self.slab_bytes, self.tile.columns * LINE_BYTES)
+        slabs = self.tile.rows // self.tile.pieces // SLAB_ROWS
+        return Pair(slabs * self.slab_bytes, self.loaded_columns * LINE_BYTES)
 
     @cached_property
     def block_bytes(self) -> Pair:
