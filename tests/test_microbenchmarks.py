@@ -17,7 +17,6 @@ CYCLE_US = 1 / 2000
 PRETENDED = {
     "launch_us": 1.0,
     "dependent_launch_us": 0.5,
-    "crowded_launch_us": 0.25,
     "load_latency_us": 0.4,
     "load_bytes_per_cycle": 64.0,
     "store_bytes_per_cycle": 32.0,
@@ -44,12 +43,9 @@ def pretended_us(launch):
     """Prices a launch in the driver's log, on a card that has the constants of `PRETENDED`."""
     card = SimpleNamespace(**PRETENDED)
     *earlier, count = (int.from_bytes(bytes.fromhex(each), "little") for each in launch["parameters"])
-    start_us = card.launch_us
-    if launch["dependent"]:
-        start_us = card.dependent_launch_us + (2 * launch["grid"][0] > H200.sm_count) * card.crowded_launch_us
+    start_us = card.dependent_launch_us if launch["dependent"] else card.launch_us
     if launch["kernel"] == "chase":
-        cold = min(count, microbenchmarks.LINKS)
-        return start_us + cold * card.load_latency_us + (count - cold) * 0.125
+        return start_us + count * card.load_latency_us
     if launch["kernel"] == "copy":
         byte_cycles = earlier[-1] / card.load_bytes_per_cycle + count / card.store_bytes_per_cycle
         return start_us + microbenchmarks.BOX_BYTES * byte_cycles * CYCLE_US
@@ -72,7 +68,6 @@ def run_with_pretended_times():
 def test_the_constants_are_recovered(fake_gpu):
     printed = fake_gpu.python(run_with_pretended_times).stdout
     assert tomllib.loads(printed) == {"constants": PRETENDED}
-    assert "# load_latency_us, from L2: 0.125\n" in printed
     assert set(microbenchmarks.MEASURED) <= set(DEFAULTS)
 
 

@@ -100,16 +100,17 @@ void Floors::Block::set(int i, int kernel, const Counts& c, const Rates& card, c
       product.out_alignment_bytes = LINE_BYTES;
       const Loads loads(c, product);
       const Step step(c, card, loop, loads);
-      const Ends ends(least, card, loop, product, Grid(c, product), step);
+      Grid grid(c, product);
+      grid.steps = NEVER;  // a short k adds to the gaps
+      const Ends ends(least, card, loop, product, grid, step);
       Times& times = is_full ? by_alignment[alignment].full : by_alignment[alignment].partial;
       times.busy[i] = step.busy * card.cycle_us;
       times.shared[i] = (c.ctas_per_sm > 1) * card.shared_sm_cost * (step.smem + step.load) * card.cycle_us;
-      times.queue[i] = c.is_dependent * card.tma_queue_share * step.load * card.cycle_us;
       times.own[i] = step.own * card.cycle_us;
       times.trip[i] = c.stages > c.held_stages ? step.round_trip / (c.stages - c.held_stages) * card.cycle_us : 0;
       times.ends[i] = (c.is_dependent ? card.dependent_launch_us : card.launch_us) +
                       (ends.start - ends.fill + ends.store + ends.gather) * card.cycle_us;
-      times.banks[i] = c.cluster_ctas * card.bank_byte_us *
+      times.banks[i] = c.cluster_ctas * card.bank_byte_us * (1 + apart_cost(c, card)) *
                        (banked_bytes(card, loads.x, c.cluster_n) + banked_bytes(card, loads.w, c.cluster_m));
       times.x_queue[i] = c.cluster_ctas * queued_bytes(c, card, loads.x, c.cluster_n) * card.cycle_us;
       times.w_queue[i] = c.cluster_ctas * queued_bytes(c, card, loads.w, c.cluster_m) * card.cycle_us;
@@ -125,7 +126,7 @@ void Floors::Block::set(int i, int kernel, const Counts& c, const Rates& card, c
   x_link_us[i] = byte_us * operands.x_bytes * landing.x_share;
   w_link_us[i] = byte_us * operands.w_bytes * landing.w_share;
   crowding[i] = landing.crowding, closeness[i] = landing.closeness, pj_per_flop[i] = c.energy_share * card.pj_per_flop;
-  w_waste[i] = streams_cost(c, card) + dram_waste(card, 1, operands.w_is_k_major, unit_n[i] * operands.w_bytes);
+  w_waste[i] = operands.w_is_k_major * card.row_dram_cost * c.tile_n;
   uneven_dram_cost[i] = landing.uneven_dram_cost, uncrowded_dram_cost[i] = landing.uncrowded_dram_cost;
   doubling_dram_cost[i] = landing.doubling_dram_cost * (c.ctas_per_sm > 1);
   packed_dram_cost[i] = landing.packed_dram_cost;
@@ -139,7 +140,13 @@ size_t Floors::evaluate(const std::vector<const Block*>& blocks, const Rates& ca
   const float m = p.m, most_m = ceil(p.most_m), n = p.n, k = p.k, matrices = p.matrices;
   const float x_bytes = p.x_bytes, w_bytes = p.w_bytes, flops = 2 * p.matrices * p.m * p.n * p.k;
   const float cold_x_us = (p.x_bytes - p.kept_x_bytes) * card.dram_byte_us, w_us = p.w_bytes * card.dram_byte_us;
-  const float once_us = cold_x_us + w_us + (p.out_bytes - p.kept_out_bytes) * card.dram_byte_us;
+  const auto straddled = [&](bool is_k_major, double alignment_bytes) {
+    return dram_waste(card, 1, 1, is_k_major, LINE_BYTES, alignment_bytes);
+  };
+  const float once_us = cold_x_us * (1 + straddled(p.operands.x_is_k_major, p.x_alignment_bytes)) +
+                        w_us * (1 + straddled(p.operands.w_is_k_major, p.w_alignment_bytes)) +
+                        (p.out_bytes - p.kept_out_bytes) * card.dram_byte_us;
+  const float droop = p.droop, idle_cost = card.idle_bank_cost;
   const float crowded_early_us = card.crowded_prefetch_us, uncrowded_early_us = card.prefetch_us;
   const float early_share = min(card.prefetch_share, 1), reread_share = card.reread_share;
   const float plain_dram_cost = card.plain_dram_cost;
@@ -221,6 +228,7 @@ size_t Floors::evaluate(const std::vector<const Block*>& blocks, const Rates& ca
       const float pipeline_us =
           greater(steps - b.free_steps[i], 0) * of(full.trip, partial.trip) + dram_share * dram_us;
       const float sm_fourth =
+          fourth(1 + dependent * droop) *
           __builtin_sqrtf(fourth(busy_us * busy_us) + fourth(own_us * own_us) + fourth(pipeline_us * pipeline_us));
 
       const float as_if_running = greater(running * (1 + b.crowding[i] * unevenness), gpcs);
@@ -230,8 +238,10 @@ size_t Floors::evaluate(const std::vector<const Block*>& blocks, const Rates& ca
       const float later_waves = (units / running - 1) * (1 + dependent * (later - 1));
       const float link_us =
           as_if_running * g.k[i] * wave_us * (1 + later_waves) * (1 + dependent * contention * fill) + stores_us;
-      const float all_steps = units * depth, in_flight = lesser(b.stages[i] * waves / steps, 1);
-      const float banks_us = all_steps * of(full.banks, partial.banks);
+      const float all_steps = units * (dependent ? steps / waves : depth);
+      const float in_flight = lesser(b.stages[i] * waves / steps, 1);
+      const float idle = b.ctas_per_sm[i] == 1 ? dependent * (resident / running - 1) : 0;
+      const float banks_us = all_steps * of(full.banks, partial.banks) * (1 + idle_cost * idle);
       const float x_queue = all_steps * of(full.x_queue, partial.x_queue) / (x_bytes * in_flight + spread);
       const float w_queue = all_steps * of(full.w_queue, partial.w_queue) / (w_bytes * in_flight + spread);
       const float power_us = (flops * b.pj_per_flop[i] + (x_bytes * units_n + w_bytes * units_m) * pj_per_byte) * pj_us;
@@ -242,7 +252,7 @@ size_t Floors::evaluate(const std::vector<const Block*>& blocks, const Rates& ca
           crowded * crowded_us + fill_steps * step_us * lesser(depth, 1) + w_queue * in_flight * first_cycles;
       const float summing_us = b.slices_last_wave[i] * (b.summing_us[i] + dependent * slice_us * g.slices[i] +
                                                         g.summed_share[i] * sum_bytes * b.sum_byte_us[i]);
-      const float loop_us = __builtin_sqrtf(__builtin_sqrtf(loop_fourth)) + busy_steps * of(full.queue, partial.queue);
+      const float loop_us = __builtin_sqrtf(__builtin_sqrtf(loop_fourth));
       const float l2_queue_us = b.l2_queue_share[i] * banks_us;
       const float floor_us = of(full.ends, partial.ends) + start_us + loop_us + l2_queue_us + summing_us;
       floors_us[i] = floor_us < NEVER ? g.factor[i] * floor_us : 0;

@@ -54,7 +54,7 @@ class Floors {
     // Its times in microseconds, for a tile that m fills and for the emptiest that it accepts, by the inputs'
     // alignment.
     struct Times {
-      Row busy, shared, queue, own, ends, trip, banks, x_queue, w_queue;
+      Row busy, shared, own, ends, trip, banks, x_queue, w_queue;
     };
     struct {
       Times full, partial;

@@ -26,24 +26,22 @@ struct Loads {
   double kept_lines = 0;  // beyond those that the bytes fill, which L1 serves
 
   Loads(const Counts& c, const Product& p)
-      : x(rows(c, c.tile_m, p.m) * c.step_k * p.operands.x_bytes, asked_run(c, c.x_run_bytes),
-          least_runs(c, p.operands.x_is_k_major), p.x_alignment_bytes),
-        w(rows(c, c.tile_n, p.n) * c.step_k * p.operands.w_bytes, asked_run(c, c.w_run_bytes),
-          least_runs(c, p.operands.w_is_k_major), p.w_alignment_bytes) {
+      : x(of(c, c.tile_m, p.m, p.operands.x_bytes, c.x_run_bytes, p.operands.x_is_k_major, p.x_alignment_bytes)),
+        w(of(c, c.tile_n, p.n, p.operands.w_bytes, c.w_run_bytes, p.operands.w_is_k_major, p.w_alignment_bytes)) {
     if (!c.late_loads) return;
     // Loads that are waited for pass through L1, which keeps the rest of each line for the next step.
     kept_lines = (x.spare_bytes + w.spare_bytes) / LINE_BYTES;
     x.spare_bytes = x.split_bytes = w.spare_bytes = w.split_bytes = 0;
   }
 
-  // A warp asks for a line's worth at a time, so each such piece of a misaligned run straddles two lines.
-  static double asked_run(const Counts& c, double bytes) { return c.load_requests ? min(bytes, LINE_BYTES) : bytes; }
-
-  // TMA takes each line of a box in turn, however few rows an operand that lies across k has.
-  static double least_runs(const Counts& c, bool is_k_major) { return is_k_major || c.load_requests ? 0 : c.step_k; }
-
-  static double rows(const Counts& c, double of_tile, double all) {
-    return c.repeats_rows ? of_tile : min(of_tile, all);
+  static Load of(const Counts& c, double tile_rows, double all_rows, double element_bytes, double run_bytes,
+                 bool is_k_major, double alignment_bytes) {
+    const double across_bytes = (c.repeats_rows ? tile_rows : min(tile_rows, all_rows)) * element_bytes;
+    // A warp asks for a line's worth at a time, so each such piece of a misaligned run straddles two lines.
+    if (c.load_requests) return {across_bytes * c.step_k, min(run_bytes, LINE_BYTES), 0, alignment_bytes};
+    // TMA takes each line of a box in turn, however little of it an operand that lies across k fills.
+    const double lines = is_k_major ? 0 : ceil(across_bytes / run_bytes) * c.step_k;
+    return {across_bytes * c.step_k, run_bytes, lines, alignment_bytes};
   }
 };
 
@@ -118,16 +116,33 @@ inline double queued_bytes(const Counts& c, const Rates& card, const Load& load,
   return c.late_loads ? 0 : (load.size_bytes + spare_cost * load.spare_bytes) / sharers;
 }
 
+// Counts the sectors at the ends of the output's runs that are written in part, as whole lines. Only the last tile
+// leaves in whole rows.
+inline double split_store_bytes(const Counts& c, const Product& p, const Grid& g) {
+  if (!c.is_dependent || p.out_alignment_bytes >= SECTOR_BYTES) return 0;
+  return p.out_bytes * LINE_BYTES / (g.waves > 1 ? c.out_run_bytes : c.tile_n * p.operands.out_bytes);
+}
+
+// Gives the share by which the banks' work grows where neighbours seldom ask for the same line.
+inline double apart_cost(const Counts& c, const Rates& card) {
+  const bool splits = c.split_k > 1 || c.reduction == reduction::LAST_WAVE;
+  return c.is_dependent && splits && c.cluster_m * c.cluster_n == 1 ? card.split_bank_cost : 0;
+}
+
 // Prices the requests that L2's banks serve for the whole card.
 struct Banks {
   double all_us;    // if they spread evenly
   double hot_us;    // for the queue at each line in flight, which is long when many CTAs read the same few lines
   double first_us;  // for that at the weights' first lines, before the CTAs have drifted apart
 
+  // TMA asks for each row of a step, even if k ends within it.
   Banks(const Counts& c, const Rates& card, const Product& p, const Grid& g, const Loads& loads) {
-    const double steps = g.units * c.cluster_ctas * g.depth, in_flight = min(c.stages / g.steps, 1);
+    const double steps = g.units * c.cluster_ctas * (c.is_dependent ? g.steps : g.depth);
+    const double in_flight = min(c.stages / g.steps, 1);
     const double step_bytes = banked_bytes(card, loads.x, c.cluster_n) + banked_bytes(card, loads.w, c.cluster_m);
-    all_us = steps * step_bytes * card.bank_byte_us;
+    const double idle = c.is_dependent && c.ctas_per_sm == 1 ? g.resident / g.running - 1 : 0;
+    const double loaded_bytes = steps * step_bytes * (1 + apart_cost(c, card)) * (1 + card.idle_bank_cost * idle);
+    all_us = (loaded_bytes + card.split_store_bank_cost * split_store_bytes(c, p, g)) * card.bank_byte_us;
 
     const auto queue = [&](const Load& load, double sharers, double all_bytes) {
       return steps * queued_bytes(c, card, load, sharers) / (all_bytes * in_flight + card.hot_spread_bytes);
@@ -183,26 +198,29 @@ inline Fetched fetched(const Counts& c, const Rates& card, const Product& p, con
   return {p.x_bytes * x_passes * g.units_n / own_n, p.w_bytes * w_passes * g.units_m / own_m};
 }
 
-// Gives the share by which a cold operand's traffic grows. Some lines are fetched again for another of the units that
-// read them, and an operand that lies across k opens a page for each short run.
-inline double dram_waste(const Rates& card, double readers, bool is_k_major, double run_bytes) {
-  return card.reread_share * (1 - 1 / readers) + (is_k_major ? 0 : card.page_bytes / run_bytes);
-}
-
-// Gives the same for the weights, whose stream is the slower the more runs of k it has open at once.
-inline double streams_cost(const Counts& c, const Rates& card) {
-  const double splits = c.reduction == reduction::CLUSTER ? max(c.split_k, 1) : 1;
-  return card.row_dram_cost * c.tile_n + card.split_dram_cost * (1 - 1 / splits);
+// Gives the share by which a cold operand's traffic grows. Some lines are fetched again, for another of the units that
+// read them or for the next run that straddles them. An operand that lies across k opens a page for each short run,
+// unless one unit takes its whole rows.
+inline double dram_waste(const Rates& card, double readers, double runs, bool is_k_major, double run_bytes,
+                         double alignment_bytes) {
+  const double straddled_bytes = card.straddle_share * (LINE_BYTES - alignment_bytes);
+  const double across = (runs > 1) * (card.page_bytes + straddled_bytes) / run_bytes;
+  return card.reread_share * (1 - 1 / readers) + (is_k_major ? straddled_bytes / LINE_BYTES : across);
 }
 
 // Prices DRAM. The weights are cold.
 inline double dram_us(const Counts& c, const Rates& card, const Product& p, const Grid& g, const Placement& at,
                       const Fetched& read) {
   const OperandTypes& o = p.operands;
-  const double x_waste = dram_waste(card, g.units_n, o.x_is_k_major, g.unit_m * o.x_bytes);
-  const double w_waste = dram_waste(card, g.units_m, o.w_is_k_major, g.unit_n * o.w_bytes) + streams_cost(c, card);
-  const double moved_bytes =
-      (read.x_bytes - p.kept_x_bytes) * (1 + x_waste) + read.w_bytes * (1 + w_waste) + p.out_bytes - p.kept_out_bytes;
+  const double x_waste =
+      dram_waste(card, g.units_n, g.units_m, o.x_is_k_major, g.unit_m * o.x_bytes, p.x_alignment_bytes);
+  const double w_waste =
+      dram_waste(card, g.units_m, g.units_n, o.w_is_k_major, g.unit_n * o.w_bytes, p.w_alignment_bytes) +
+      o.w_is_k_major * card.row_dram_cost * c.tile_n;
+  // A sector that is written in part must first be read, unless the cache still has it.
+  const double filled_bytes = split_store_bytes(c, p, g) * max(1 - card.x_kept_share * card.l2_bytes / p.out_bytes, 0);
+  const double moved_bytes = (read.x_bytes - p.kept_x_bytes) * (1 + x_waste) + read.w_bytes * (1 + w_waste) +
+                             p.out_bytes - p.kept_out_bytes + card.split_store_dram_cost * filled_bytes;
   const double stream_us = moved_bytes * card.dram_byte_us;
   if (!c.is_dependent) return stream_us * (1 + card.plain_dram_cost);
 

@@ -1,7 +1,7 @@
 // `price` is the one function that turns a kernel's counts and a card's rates into time.
 //
 //     latency = prologue + main loop + epilogue + reduction
-//     main loop = norm4(busiest SM, L2, last-level cache, DRAM, power limit) + queue for TMA or for L2
+//     main loop = norm4(busiest SM, L2, last-level cache, DRAM, power limit) + what nothing hides
 #pragma once
 
 #include "pricing/sm.h"
@@ -81,9 +81,9 @@ inline double price_sm(const Counts& c, const Rates& card, const Product& p, con
   return tiles > g.waves ? norm4(alone_us, busy_us) : alone_us;
 }
 
-// Prices what holds up TMA. Where slices follow whole waves, an edge tile cannot move back inside the matrix, and its
-// rows past the edge are filled with zeros slowly.
-inline double tma_queue_us(const Counts& c, const Rates& card, const Product& p, const Grid& g, double load_us) {
+// Prices the rows past the edge. Where slices follow whole waves, an edge tile cannot move back inside the matrix,
+// and TMA fills those with zeros slowly.
+inline double edge_us(const Counts& c, const Rates& card, const Product& p, const Grid& g) {
   if (!c.is_dependent) return 0;
   const auto past_edge = [](double size, double covered, double tile) {
     return (size > tile) * min(covered - size, tile);
@@ -92,7 +92,7 @@ inline double tma_queue_us(const Counts& c, const Rates& card, const Product& p,
                                               : past_edge(p.m, g.units_m * g.unit_m, c.tile_m) * p.operands.x_bytes +
                                                     past_edge(p.n, g.units_n * g.unit_n, c.tile_n) * p.operands.w_bytes;
   const double lines = g.waves * g.steps * c.step_k * row_bytes / LINE_BYTES;
-  return card.tma_queue_share * load_us + lines * card.edge_line_cycles * card.cycle_us;
+  return lines * card.edge_line_cycles * card.cycle_us;
 }
 
 // Gives the time in which the power limit supplies the energy of the multiplies and loads.
@@ -112,13 +112,12 @@ inline Terms price(const Counts& c, const Rates& card, const Product& p, const G
 
   Terms t;
   price_memory(c, card, p, g, at, loads, banks, t);
-  const double sm_us = price_sm(c, card, p, g, at, step, ends, t);
+  const double sm_us = price_sm(c, card, p, g, at, step, ends, t) * (1 + c.is_dependent * p.droop);
   t.power_us = power_us(c, card, p, g);
 
-  t.loop_us = norm4(sm_us, t.l2_us, t.llc_us, t.dram_us, t.power_us) + tma_queue_us(c, card, p, g, t.load_us);
+  t.loop_us = norm4(sm_us, t.l2_us, t.llc_us, t.dram_us, t.power_us) + edge_us(c, card, p, g);
   if (c.load_requests) t.loop_us += card.l2_queue_share * banks.all_us;  // warps stall while their requests queue
-  t.prologue_us = launch_us(c, card, at) + banks.first_us +
-                  ends.start * (1 + card.doubling_start_cost * at.doubling) * card.cycle_us;
+  t.prologue_us = launch_us(c, card, at) + banks.first_us + ends.start * card.cycle_us;
   t.epilogue_us = ends.store * card.cycle_us;
   t.reduction_us =
       g.split_k > 1 && g.reduction != reduction::CLUSTER ? workspace_us(c, card, p, g) : ends.gather * card.cycle_us;

@@ -40,7 +40,8 @@ struct Rates : Card {
 // Prices one launch that reads and writes so many bytes in all.
 inline double pass_us(const Rates& card, double moved_bytes) {
   constexpr double SHARE = 0.9;  // of the rate at which a product streams, as the copy kernel was timed on an H200
-  return card.launch_us + card.load_latency_us + moved_bytes * card.dram_byte_us / SHARE;
+  const double trips_us = 2 * card.load_latency_us;  // of the first load, and of the last store
+  return card.launch_us + trips_us + moved_bytes * card.dram_byte_us / SHARE;
 }
 
 struct Product {
@@ -55,6 +56,7 @@ struct Product {
   double kept_x_bytes, kept_out_bytes;  // which pass from kernel to kernel through the cache
   double bunching;                      // how raggedly its stream from DRAM ends, which is little for a short one
   double throttling;                    // how much of the power limit it feels, which is little for a short product
+  double droop;                         // the share by which the Hopper kernel's cycles grow under its own load
 
   // An empty size is priced as 1.
   Product(const Rates& card, const OperandTypes& o, const Shape& shape)
@@ -78,6 +80,7 @@ struct Product {
     bunching = length / (length + square(card.bunching_onset_us));
     const double peak_us = 2 * matrices * m * n * k / o.peak_flops_per_us;
     throttling = peak_us / (peak_us + card.throttle_onset_us);
+    droop = card.droop_cost * peak_us / (peak_us + card.droop_onset_us);
   }
 
   bool is_aligned() const { return min(x_alignment_bytes, w_alignment_bytes) == LINE_BYTES; }

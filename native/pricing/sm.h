@@ -16,7 +16,9 @@ struct Step {
   Step(const Counts& c, const Rates& card, const Overheads& loop, const Loads& loads) {
     const bool uses_tma = !c.load_requests;
     const double loaded_bytes = loads.x.size_bytes + loads.w.size_bytes;
-    const double spare_lines = (loads.x.spare_bytes + loads.w.spare_bytes) / LINE_BYTES;
+    // CTAs that share a load take turns to ask for it.
+    const double spare_lines = (loads.x.spare_bytes / c.cluster_n + loads.w.spare_bytes / c.cluster_m) / LINE_BYTES;
+    const double split_lines = (loads.x.split_bytes + loads.w.split_bytes) / LINE_BYTES;
 
     issue = (c.instructions + uses_tma * card.barrier_instructions) * c.warps / card.matrix_units;
     // The longer a multiply, the more unpacking passes behind it. Additions to its sums never do.
@@ -25,12 +27,15 @@ struct Step {
     multiply = c.multiply_cycles + (delay ? delay / (1 + square(cover / delay)) : 0);
     smem = (c.operand_bytes + c.conflict_bytes) * card.smem_byte_cycles +
            c.spilled_registers * c.warps * card.spill_cycles;
-    if (uses_tma)
+    load = loaded_bytes * card.load_byte_cycles + c.load_requests * card.request_cycles;
+    if (uses_tma) {
       smem += spare_lines * card.tma_line_cycles;
-    else  // shared memory is L1 too, so it serves the warps' own loads, the lines that those look up, and barriers
+      smem += c.gathers_rows * loads.x.size_bytes / LINE_BYTES * card.indexed_line_cycles;
+      load += split_lines * card.tma_split_cycles;
+    } else {  // shared memory is L1 too, so it serves the warps' own loads, the lines that those look up, and barriers
       smem += card.smem_write_share * loaded_bytes * card.smem_byte_cycles + c.load_requests + loads.kept_lines +
               (c.scattered_lines + spare_lines) * card.line_cycles + c.warps * card.barrier_cycles;
-    load = loaded_bytes * card.load_byte_cycles + c.load_requests * card.request_cycles;
+    }
     busy = norm8(multiply, smem, load, issue);
 
     fetch = card.latency_cycles + loads.w.size_bytes * card.cold_byte_cycles;
@@ -55,8 +60,9 @@ struct Ends {
 
   Ends(const Counts& c, const Rates& card, const Overheads& loop, const Product& p, const Grid& g, const Step& step) {
     const bool splits = g.split_k > 1, in_cluster = splits && g.reduction == reduction::CLUSTER;
-    const double inside = min(c.tile_m, p.m) * min(c.tile_n, p.n), area = c.tile_m * c.tile_n;
-    const double outputs = inside + card.padding_store_share * (area - inside);
+    const double rows = min(c.tile_m, p.m), inside = rows * min(c.tile_n, p.n);
+    const double passed = (c.is_dependent ? rows : c.tile_m) * c.tile_n;  // the Hopper kernel stops at the last row
+    const double outputs = inside + card.padding_store_share * (passed - inside);
     const double sum_bytes = max(SUM_BYTES, p.operands.out_bytes);
     const double output_bytes = in_cluster ? p.operands.out_bytes / g.split_k
                                 : splits   ? sum_bytes
@@ -67,7 +73,7 @@ struct Ends {
     start = loop.tile_cycles + (c.late_loads ? 0 : step.fetch) + fill;
     if (c.cluster_m * c.cluster_n > 1) start += card.multicast_cycles;
     store = outputs * output_bytes * sectors * card.store_byte_cycles + c.exchanged_bytes * card.smem_byte_cycles;
-    if (c.turns_output && !splits) store += card.turn_cycles + area * card.turn_output_cycles;
+    if (c.turns_output && !splits) store += card.turn_cycles;
 
     if (in_cluster) {
       gather = card.gather_cycles + g.split_k * card.gather_cta_cycles +
@@ -78,8 +84,9 @@ struct Ends {
       busy_gap = card.tile_busy_share * (loop.tile_cycles + store);
     } else {  // the next tile's loads are under way, and a tile that leaves in rounds holds up the multiplies less
       const double rounds = splits && g.split_share == 1 ? 0 : c.deferred_rounds + c.prompt_rounds;
-      const double stall = c.deferred_rounds * card.deferred_round_cycles + c.prompt_rounds * card.prompt_round_cycles +
-                           c.buffer_waits * card.buffer_wait_cycles + card.store_stall_share * store;
+      const double stall = max(c.deferred_rounds - g.steps, 0) * card.deferred_round_cycles +
+                           c.prompt_rounds * card.prompt_round_cycles + c.buffer_waits * card.buffer_wait_cycles +
+                           card.store_stall_share * store;
       const double search = p.is_grouped * card.group_search_cycles;
       own_gap = (rounds ? rounds * card.round_cycles : store) + search;
       busy_gap = ((rounds ? stall : store) + search + card.pipeline_gap_cycles / max(c.stages - 2, 1)) / c.ctas_per_sm;

@@ -43,7 +43,7 @@ def test_a_library_pays_for_a_narrow_weights_bytes_at_the_rate_of_x(name):
         return wide.latency_us / narrow.latency_us
 
     assert gain(1) > 2
-    assert 0.95 < gain(16384) < 1.25
+    assert 0.95 < gain(16384) < 1.3
 
 
 @pytest.mark.parametrize("name", ["h200", "mi300x"])

@@ -15,6 +15,7 @@ from kirigemm.calibration import suite
 from kirigemm.calibration.score import identity
 from kirigemm.errors import InputError, InputTypeError, UnsupportedError
 from kirigemm.kernels.hopper.candidates import candidates
+from kirigemm.kernels.hopper.spec import spec_of
 from kirigemm.model import selection
 from kirigemm.problem import MAX_SIZE
 
@@ -187,3 +188,11 @@ assert kg.select(problem) == kg.select(problem, gpu)
 print(kg.select(problem).evidence)
 """
     assert fake_gpu.python(program).stdout.strip() == "calibrated"
+
+
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt"])
+def test_an_aligned_transposed_operand_is_never_padded(layout):
+    for m, n, k in [(64, 6144, 4096), (128, 10240, 8192), (192, 4096, 14336), (448, 1024, 1024)]:
+        problem = kg.Problem(m, n, k, layout=layout)
+        formats = (spec_of(choice.config, problem.kind).format for choice in kg.rank(problem, "h200", top=None))
+        assert {each.loaded_columns - each.tile.columns for each in formats} == {0}

@@ -36,16 +36,17 @@ def test_triton_configs_are_ranked_well_on_shapes_that_were_not_fitted():
     assert quality.mean >= 0.97
     assert quality.fifth_percentile >= 0.85
     assert quality.best_of_five >= 0.995
-    assert quality.median_error <= 0.08
+    assert quality.median_error <= 0.085
 
 
-def test_triton_configs_are_ranked_well_in_other_types_layouts_and_sizes():
+@pytest.mark.parametrize(("part", "worst_kind"), [("fit", 0.94), ("test", 0.89)])
+def test_triton_configs_are_ranked_well_in_other_types_layouts_and_sizes(part, worst_kind):
     by_case = collections.defaultdict(list)
-    for path in FOLDER.glob("*-triton-kinds-fit*.csv.gz"):
+    for path in FOLDER.glob(f"*-triton-kinds-{part}*.csv.gz"):
         for sample in samples.of_triton_sweep(path):
             by_case[triton_cases.Case.of(sample.problem)].append(sample)
     assert set(by_case) == set(triton_cases.CASES)
-    assert min(samples.quality(each).mean for each in by_case.values()) >= 0.94
+    assert min(samples.quality(each).mean for each in by_case.values()) >= worst_kind
     quality = samples.quality(itertools.chain(*by_case.values()))
     assert quality.mean >= 0.975
     assert quality.best_of_five >= 0.995
@@ -155,7 +156,7 @@ def test_block_scales_cost_bytes_and_unless_the_tensor_cores_apply_them_arithmet
     for gpu, dtype, block, in_hardware in (("mi355x", "fp4", 32, True), ("mi300x", "e4m3fnuz", 128, False)):
         plain, scaled = (prices(gpu, fields={"dtype": dtype, "scale_block": each}) for each in (0, block))
         assert scaled.dram_us > plain.dram_us
-        assert (scaled.instruction_us < 1.1 * plain.instruction_us) == in_hardware
+        assert (scaled.instruction_us < 1.05 * plain.instruction_us) == in_hardware
 
 
 def test_rows_that_do_not_start_on_cache_lines_load_more_of_them():

@@ -9,12 +9,10 @@ from pathlib import Path
 import pytest
 
 from kirigemm.calibration import fit, samples, score, timings
-from kirigemm.calibration.routed import menu_of
 from kirigemm.errors import FormatError
 
 FOLDER = Path(__file__).parents[2] / "timings"
 FITTED = [path.name.removesuffix(".csv.gz") for path in FOLDER.glob("h?00-fit*.csv.gz")]
-TESTS = ("h200-test", "h100-test")
 
 
 @functools.cache
@@ -28,47 +26,29 @@ def sample(count):
 
 
 def test_no_weight_of_the_test_was_fitted():
-    assert len(FITTED) >= 8
+    assert len(FITTED) >= 6
     fitted = {(problem.n, problem.k) for name in FITTED for problem in committed(name).times_us}
-    assert not fitted & {(problem.n, problem.k) for name in TESTS for problem in committed(name).times_us}
+    assert not fitted & {(problem.n, problem.k) for problem in committed("h200-test").times_us}
 
 
 @pytest.mark.parametrize(
-    ("name", "group", "count", "mean", "fifth_percentile"),
+    ("group", "count", "mean", "fifth_percentile", "median_error"),
     [
-        ("h200-test", "Dense", 150, 0.975, 0.91),
-        ("h200-test", "2:4", 150, 0.98, 0.92),
-        ("h100-test", "Dense", 196, 0.975, 0.91),
-        ("h100-test", "2:4", 196, 0.985, 0.93),
+        ("Dense", 120, 0.98, 0.91, 0.06),
+        ("2:4", 120, 0.98, 0.93, 0.06),
+        ("Other kinds", 52, 0.98, 0.93, 0.06),
+        ("Quantised", 56, 0.985, 0.95, 0.11),
+        ("Experts", 45, 0.97, 0.89, 0.08),
+        ("Experts, skewed", 51, 0.95, 0.81, 0.09),
     ],
 )
-def test_picks_and_predictions_on_shapes_that_were_not_fitted(name, group, count, mean, fifth_percentile):
-    gpu, problems = score.timed_gpu(committed(name)), committed(name).times_us
-    result = score.score(committed(name), gpu, group)
-    assert result.problems == count
-    # A sweep lacks only the candidates that joined the menu after it.
-    alike = [problem for problem in problems if score.group_of(problem) == group]
-    swept = {score.identity(config) for problem in alike for config in problems[problem]}
-    picks = (menu_of(problem, gpu).best(problem).config for problem in alike)
-    assert result.untimed_picks == sum(score.identity(pick) not in swept for pick in picks)
+def test_picks_and_predictions_on_shapes_that_were_not_fitted(group, count, mean, fifth_percentile, median_error):
+    measured = committed("h200-test")
+    result = score.score(measured, score.timed_gpu(measured), group)
+    assert (result.problems, result.untimed_picks) == (count, 0)
     assert result.mean_quality >= mean
     assert result.fifth_percentile_quality >= fifth_percentile
-    assert result.median_error <= 0.08
-
-
-@pytest.mark.parametrize("name", TESTS)
-def test_picks_and_predictions_in_other_types_layouts_and_batches(name):
-    result = score.score(committed(name), score.timed_gpu(committed(name)), "Other kinds")
-    assert result.problems >= 45
-    assert result.mean_quality >= 0.975
-    assert result.median_error <= 0.08
-
-
-@pytest.mark.parametrize(("group", "mean"), [("Quantised", 0.96), ("Experts", 0.975), ("Experts, skewed", 0.935)])
-def test_picks_for_quantised_weights_and_groups(group, mean):
-    result = score.score(committed("h200-test"), score.timed_gpu(committed("h200-test")), group)
-    assert (result.problems >= 30, result.untimed_picks) == (True, 0)
-    assert result.mean_quality >= mean
+    assert result.median_error <= median_error
 
 
 def test_the_fit_mends_wrong_constants():

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kirigemm import jit
 from kirigemm.arithmetic import round_up
 from kirigemm.calibration import samples, suite
@@ -17,6 +19,7 @@ from kirigemm.kernels import families
 from kirigemm.kernels.gemm import packed
 from kirigemm.lowering import steps
 from kirigemm.model import selection
+from kirigemm.model.pricing import Vector
 from kirigemm.problem import Problem
 
 Times = dict[Problem, dict[Any, float]]  # microseconds, by config
@@ -29,6 +32,7 @@ _MOST_BYTES = 2**29
 _TIMING_SHARE = 0.75  # of the time allowed; the rest is the fit's
 _HELD_OUT_EVERY = 3
 _ROUNDS = 10
+_LEVEL = ("launch_us", "dram_share", "clock_share")  # are fitted once more, to the times and not to their order
 _ERROR_WEIGHT = 0.2  # a wrong prediction matters less than a slow pick
 
 
@@ -134,7 +138,13 @@ def _fit(times: Times, gpu: Gpu, family: str) -> Gpu:
     if (own := families.running(next(iter(times)).kind, gpu)) != family:
         kept = {problem: {c.config: c.latency_us for c in selection.rank(problem, gpu, None)} for problem in times}
         timed += samples.of_family(kept, gpu, own)
-    return dataclasses.replace(gpu, constants=fit.fit(fit.Objective(timed), gpu.constants, _ROUNDS))
+    ordered = fit.fit(fit.Objective(timed), gpu.constants, _ROUNDS)
+
+    def errors(level: dict[str, float]) -> Vector:
+        ratios = (each.predicted_us(ordered | level) / each.times_us for each in timed)
+        return fit.softened(np.log(np.concatenate(list(ratios))))
+
+    return dataclasses.replace(gpu, constants=ordered | fit.fit(errors, {name: ordered[name] for name in _LEVEL}))
 
 
 def _score(times: Times, gpu: Gpu, family: str) -> HeldOutScore:

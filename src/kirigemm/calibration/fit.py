@@ -22,7 +22,7 @@ _LEVEL_WEIGHT = 0.35
 _REGRET_WEIGHT = 1.0
 _NUDGE = 1e-4
 _SET = ("gpcs", "load_bytes_per_cycle")  # from the hardware; they would only trade against others
-_AT_MOST_ONE = ("clock_share", "prefetch_share", "thread_issue_share")
+_AT_MOST_ONE = ("clock_share", "padding_store_share", "prefetch_share", "thread_issue_share")
 
 
 class Objective:

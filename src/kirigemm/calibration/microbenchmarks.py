@@ -20,14 +20,13 @@ from kirigemm.lowering.bind import bind
 MEASURED = (
     "launch_us",
     "dependent_launch_us",
-    "crowded_launch_us",
     "load_latency_us",
     "load_bytes_per_cycle",
     "store_bytes_per_cycle",
     "multicast_cycles",
 )
 
-LINKS = 4096  # of the chain, which all fit in L2
+LINKS = 4096  # of the chain
 STAGES, _BOX_LINES, _LINE_BYTES = 8, 128, 128
 BOX_BYTES = _BOX_LINES * _LINE_BYTES
 _THREADS = 384  # about those of a Hopper product
@@ -77,16 +76,10 @@ def experiments(card: runtime.DeviceInfo) -> dict[str, Experiment]:
     return {
         "cycle": Experiment(10**6, lambda count: [hold(1, count)]),
         "empty": back_to_back(hold(sms, 0)),
-        "empty roomy": back_to_back(hold(sms // 2, 0, dependent=True)),
-        "empty crowded": back_to_back(hold(sms, 0, dependent=True)),
-        "held": back_to_back(hold(sms, _TAIL_CYCLES)),
-        "held roomy": back_to_back(hold(sms // 2, _TAIL_CYCLES, dependent=True)),
-        "held crowded": back_to_back(hold(sms, _TAIL_CYCLES, dependent=True)),
-        "DRAM load": Experiment(LINKS // 2, lambda count: [chase(count)]),  # the second half of the first lap
-        "L2 load": Experiment(LINKS, lambda count: [chase(count)]),  # the second lap
+        "dependent": back_to_back(hold(sms // 2, _TAIL_CYCLES, dependent=True)),
+        "DRAM load": Experiment(LINKS // 2, lambda count: [chase(count)]),
         "box load": Experiment(4096, lambda count: [copy(1, count, 0)]),
-        "box store": Experiment(2048, lambda count: [copy(1, STAGES, count)]),
-        "box store on every SM": Experiment(1024, lambda count: [copy(sms, STAGES, count)]),
+        "box store": Experiment(1024, lambda count: [copy(sms, STAGES, count)]),  # on every SM, as a wave ends
         "cluster barrier": Experiment(4096, lambda count: [meet(count)]),
     }
 
@@ -126,31 +119,21 @@ def time_experiments(device: int) -> dict[str, float]:
 
 
 def quantities(repeat_us: Mapping[str, float]) -> dict[str, float]:
-    """Gives the constants of `MEASURED`, and other figures by which to judge them."""
+    """Gives the constants of `MEASURED`."""
     cycle_us = repeat_us["cycle"]
-    tail_us = _TAIL_CYCLES * cycle_us
     return {
         "launch_us": repeat_us["empty"],
-        "dependent_launch_us": repeat_us["held roomy"] - tail_us,
-        "crowded_launch_us": repeat_us["held crowded"] - repeat_us["held roomy"],
+        "dependent_launch_us": repeat_us["dependent"] - _TAIL_CYCLES * cycle_us,
         "load_latency_us": repeat_us["DRAM load"],  # since a stage waits for its weights, which are not in L2
         "load_bytes_per_cycle": BOX_BYTES * cycle_us / repeat_us["box load"],
         "store_bytes_per_cycle": BOX_BYTES * cycle_us / repeat_us["box store"],
         "multicast_cycles": repeat_us["cluster barrier"] / cycle_us,
-        "clock_mhz, under a light load": 1 / cycle_us,
-        "launch_us, between kernels that are not empty": repeat_us["held"] - tail_us,
-        "dependent_launch_us, of empty kernels": repeat_us["empty roomy"],
-        "crowded_launch_us, of empty kernels": repeat_us["empty crowded"] - repeat_us["empty roomy"],
-        "load_latency_us, from L2": repeat_us["L2 load"],
-        "store_bytes_per_cycle, when every SM stores": BOX_BYTES * cycle_us / repeat_us["box store on every SM"],
     }
 
 
 def main() -> None:
     found = quantities(time_experiments(runtime.current_device()))
-    constants = {name: float(f"{found.pop(name):.4g}") for name in MEASURED}
-    print(*(f"# {name}: {value:.4g}" for name, value in found.items()), sep="\n")
-    print("", tomli_w.dumps({"constants": constants}), sep="\n", end="")
+    print(tomli_w.dumps({"constants": {name: float(f"{found[name]:.3g}") for name in MEASURED}}), end="")
 
 
 def _source(entry: str) -> Source:

@@ -115,7 +115,7 @@ def fitted_level(gpu: Gpu, times: Times) -> dict[str, float]:
         logs = np.log(np.concatenate([priced.ratios({**DEFAULTS, **table.held, **level}) for priced in prices]))
         return fit.softened(logs) / math.sqrt(len(logs) / _WEIGHT)
 
-    return {**fit.fit(residuals, {name: DEFAULTS[name] for name in names if name not in table.held}, 12), **table.held}
+    return {**fit.fit(residuals, {name: DEFAULTS[name] for name in names if name not in table.held}, 25), **table.held}
 
 
 class _Priced:

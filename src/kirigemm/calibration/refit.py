@@ -11,10 +11,12 @@ import typer
 
 from kirigemm import hardware
 from kirigemm.calibration import fit, public_timings, samples, score
+from kirigemm.calibration.microbenchmarks import MEASURED
 from kirigemm.hardware.constants import DEFAULTS
 
 _PRIOR_WEIGHT = 0.2  # thousands of problems would swamp less, and other cards borrow these constants
-_ENERGIES = ("pj_per_flop", "l2_pj_per_byte")  # which a sweep would trade against other terms
+# A sweep has few long products, and would trade these against other terms.
+_OF_POWER = ("pj_per_flop", "l2_pj_per_byte", "throttle_onset_us", "droop_cost")
 
 app = typer.Typer(add_completion=False, help="Refit the model's constants, and print them.")
 
@@ -25,12 +27,15 @@ def sweeps(
     rounds: Annotated[int, typer.Option(help="The most steps of the fit.", min=1)] = 25,
     only: Annotated[list[str] | None, typer.Option(help="Fit only the constants that match, as 'warp*'.")] = None,
 ) -> None:
-    """Fit one set of constants to all the files, starting from those of the first file's card."""
-    by_path = {path: _samples(path) for path in paths}
-    timed = [sample for each in by_path.values() for sample in each]
+    """Fit one set of constants to all the files, starting from those of the first file's card.
+
+    A file counts as many times as it is named.
+    """
+    by_path = {path: _samples(path) for path in dict.fromkeys(paths)}
+    timed = [sample for path in paths for sample in by_path[path]]
     present = timed[0].menu.gpu.constants
     names = [name for name in present if any(fnmatch(name, each) for each in only or ["*"])]
-    start = {name: present[name] for name in names if only or name not in _ENERGIES}
+    start = {name: present[name] for name in names if only or name not in (*_OF_POWER, *MEASURED)}
     constants = fit.fit(fit.Objective(timed), start, rounds, _PRIOR_WEIGHT)
     for path, each in by_path.items():
         print(f"# {path.name}: {len(each)} problems, {samples.quality(each, constants)}")

@@ -44,7 +44,8 @@ def gemm_of(problem: Problem) -> Gemm:
 
 def menu_of(problem: Problem, gpu: Gpu, family: str = "hopper") -> Menu:
     """Gives the family's kernels for that product. Those of a quantised weight read it as it is stored."""
-    stored, *_ = selection.selector_for(problem.kind, gpu, family, Limits(), fusion_of(_epilogue(problem))).routes
+    limits = Limits(gathers=isinstance(problem, RoutedProblem) and problem.gathers)
+    stored, *_ = selection.selector_for(problem.kind, gpu, family, limits, fusion_of(_epilogue(problem))).routes
     return stored.at(problem)
 
 

@@ -18,30 +18,27 @@ _OTHER = "their timings in other types, layouts and batches"
 
 # Of kirigemm's own kernels, by card, family and `_group`.
 KNOWN_ERRORS: dict[tuple[str, str | None, str], KnownError] = {
-    ("h200", "hopper", "dense"): KnownError(0.048, _DENSE),
-    ("h200", "hopper", "2:4"): KnownError(0.039, _SPARSE),
-    ("h200", "hopper", "other"): KnownError(0.067, _OTHER),
-    ("h100-sxm", "hopper", "dense"): KnownError(0.047, _DENSE),
-    ("h100-sxm", "hopper", "2:4"): KnownError(0.046, _SPARSE),
-    ("h100-sxm", "hopper", "other"): KnownError(0.059, _OTHER),
+    ("h200", "hopper", "dense"): KnownError(0.044, _DENSE),
+    ("h200", "hopper", "2:4"): KnownError(0.056, _SPARSE),
+    ("h200", "hopper", "other"): KnownError(0.051, _OTHER),
 }
 # Of a good library, by card and `_format`, as benchmarks/forecast.py measures them.
 LIBRARY_ERRORS: dict[tuple[str, str], float] = {
     ("a100", "bf16"): 0.07,
     ("l40s", "bf16"): 0.09,
-    ("h100-sxm", "bf16"): 0.08,
+    ("h100-sxm", "bf16"): 0.07,
     ("mi300x", "fp8_block"): 0.06,
-    ("mi355x", "bf16"): 0.06,
-    ("b200", "bf16"): 0.07,
-    ("b200", "fp8"): 0.11,
-    ("b200", "fp8_block"): 0.41,
-    ("b200", "nvfp4"): 0.16,
-    ("h200", "bf16"): 0.08,
-    ("h200", "fp8"): 0.14,
-    ("h200", "fp8_block"): 0.13,
-    ("h200", "bf16 experts"): 0.12,
-    ("h200", "fp8_block experts"): 0.14,
-    ("h200", "mxfp4 experts"): 0.69,
+    ("mi355x", "bf16"): 0.05,
+    ("b200", "bf16"): 0.08,
+    ("b200", "fp8"): 0.09,
+    ("b200", "fp8_block"): 0.38,
+    ("b200", "nvfp4"): 0.14,
+    ("h200", "bf16"): 0.07,
+    ("h200", "fp8"): 0.15,
+    ("h200", "fp8_block"): 0.16,
+    ("h200", "bf16 experts"): 0.15,
+    ("h200", "fp8_block experts"): 0.15,
+    ("h200", "mxfp4 experts"): 0.7,
 }
 
 
