@@ -37,6 +37,14 @@ every_menu = pytest.mark.parametrize(
 
 
 @every_menu
+@pytest.mark.parametrize(("sliced", "most", "most_in_bf16"), [(False, 24, 38), (True, 8, 17)])
+def test_one_weight_needs_few_kernels(kind, sliced, most, most_in_bf16):
+    """Dense 16-bit products have more tiles for misaligned inputs."""
+    limit = most_in_bf16 if kind == kg.Problem(1, 1, 1, "bf16").kind else most
+    assert 0 < len({source(each.spec) for each in candidates(kind) if each.workspace == sliced}) <= limit
+
+
+@every_menu
 @pytest.mark.parametrize(("sliced", "most"), [(False, 24), (True, 8)])
 def test_one_aligned_weight_needs_few_kernels(kind, sliced, most):
     aligned = (each for each in candidates(kind) if not each.counts(H200, Limits()).needs_misalignment)

@@ -39,6 +39,17 @@ def test_triton_configs_are_ranked_well_on_shapes_that_were_not_fitted():
     assert quality.median_error <= 0.085
 
 
+def test_no_weight_of_the_triton_test_was_fitted():
+    def weights(part):
+        paths = FOLDER.glob(f"*-triton-kinds-{part}*.csv.gz")
+        return {(each.problem.n, each.problem.k) for path in paths for each in samples.of_triton_sweep(path)}
+
+    fitted, tested = weights("fit"), weights("test")
+    assert fitted
+    assert tested
+    assert not fitted & tested
+
+
 @pytest.mark.parametrize(("part", "worst_kind"), [("fit", 0.94), ("test", 0.89)])
 def test_triton_configs_are_ranked_well_in_other_types_layouts_and_sizes(part, worst_kind):
     by_case = collections.defaultdict(list)

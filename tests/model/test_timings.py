@@ -21,7 +21,7 @@ def committed(name):
 
 
 def sample(count):
-    problems = itertools.islice(committed("h200-fit").times_us.items(), 122, 122 + count)  # past the benchmark's shapes
+    problems = itertools.islice(committed("h200-fit").times_us.items(), 122, 122 + count)
     return dataclasses.replace(committed("h200-fit"), times_us=dict(problems))
 
 
