@@ -129,15 +129,15 @@ class Candidate:
             least_m = 8 * tile_m
         # A large tile, or a multicast, pays only on a busy card. A wide one pays only where rows straddle cache lines.
         area, is_wide = tile_m * tile_n, is_shared and self.cluster > 2
-        needs_misalignment = is_wide or _needs_misalignment(self.spec)
+        is_extra = _needs_misalignment(self.spec)
         least_fill = max(0.25 * (area > 128 * 64), 0.2 * is_shared)
         if area > 128 * 64 and not (is_grouped or is_budgeted):
             least_fill = max(least_fill, 0.6 if area > 128 * 128 else 0.45)
-        if needs_misalignment and not is_budgeted:
-            least_fill = max(least_fill, 0.6 if _needs_misalignment(self.spec) else 0.45)
+        if (is_extra or is_wide) and not is_budgeted:
+            least_fill = max(least_fill, 0.6 if is_extra else 0.45)
         bounds: dict[str, Any] = {"least_m": least_m + 1, "least_n": least_n + 1}
         bounds |= {"least_units": least_fill * places, "needs_misalignment": is_wide or _is_passed_over(self.spec)}
-        if needs_misalignment:  # over more waves, the usual tiles and pairs do as well
+        if is_extra or is_wide:  # over more waves, the usual tiles and pairs do as well
             bounds["most_units"] = 2 * places * self.ctas_per_sm
         if self.workspace:
             bounds["least_k"] = max(_LEAST_SLICED_STEPS * self.spec.format.step_k, _LEAST_SLICED_K)
@@ -203,10 +203,9 @@ def _specs(kind: Kind, swap: bool, fusion: Fusion, sliced: bool) -> list[Spec]:
 
 def _uses(spec: Spec) -> Iterator[Candidate]:
     for ctas_per_sm in (1,) if spec.workspace else range(1, spec.max_ctas_per_sm + 1):
-        multicasts = _multicasts(spec, ctas_per_sm)
         if not _needs_misalignment(spec):  # which a multicast always eases
             yield Candidate(spec, ctas_per_sm)
-        yield from (Candidate(spec, ctas_per_sm, multicast=name) for name in multicasts)
+        yield from (Candidate(spec, ctas_per_sm, multicast=name) for name in _multicasts(spec, ctas_per_sm))
         yield from (Candidate(spec, ctas_per_sm, split) for split in _splits(spec, ctas_per_sm))
 
 
